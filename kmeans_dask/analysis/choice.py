@@ -37,16 +37,13 @@ from kmeans_dask.backends.reference.rows import dense
 from kmeans_dask.engine.memory import MemoryEstimate
 from kmeans_dask.engine.points import Points
 from kmeans_dask.errors import SettingError
-from kmeans_dask.estimators import checks
+from kmeans_dask.estimators import checks, kernel, kmeans
 from kmeans_dask.estimators.base import Clusterer, open_for_fit, plan_of
-from kmeans_dask.estimators.kernel import KernelKMeans
-from kmeans_dask.estimators.kmeans import KMeans, StructuredClusterer
 from kmeans_dask.model.assigners import EUCLIDEAN, Metric, NearestCentre
 from kmeans_dask.preprocessing.plan import FeaturePlan
-from kmeans_dask.solvers import breathing, sample_sizes
+from kmeans_dask.solvers import breathing, sample_fit, sample_sizes
 from kmeans_dask.solvers.assignment import SumCosts
 from kmeans_dask.solvers.coreset import build_coreset, coreset_draws
-from kmeans_dask.solvers.sample_fit import SampleFit
 from kmeans_dask.solvers.sampling import Draw, Sample, draw, score_draw
 from kmeans_dask.solvers.statistics import column_statistics
 
@@ -149,10 +146,10 @@ def choose_k(
     >>> choose_k(X, [2, 3, 4]).n_clusters
     3
     """
-    if isinstance(estimator, StructuredClusterer):
+    if isinstance(estimator, kmeans.StructuredClusterer):
         name = type(estimator).__name__
         raise SettingError(f"k is chosen for KMeans, not for {name}. Leave `estimator` out.")
-    kind = KernelKMeans if settings.get("kernel") else KMeans
+    kind = kernel.KernelKMeans if settings.get("kernel") else kmeans.KMeans
     model = (kind() if estimator is None else clone(estimator)).set_params(**settings)
     raw = open_for_fit(model, X, sample_weight)
     unused = {"n_clusters", "init", "n_init", "max_iter", "tol", "min_improvement", "sample_size"}
@@ -264,7 +261,7 @@ def _breathe(ks: list[int], sample: Sample, metric: Metric, seed: int, backend: 
 
     `ks` must be in ascending order.
     """
-    fit, found = SampleFit(sample, dense(sample.rows[:1]), metric, backend), {}
+    fit, found = sample_fit.SampleFit(sample, dense(sample.rows[:1]), metric, backend), {}
     most = breathing.most_centres(ks[-1], len(sample.rows), _EFFORT)
     breathing.grow(fit, most, derive(seed, "grow"))
     for k in reversed(ks):

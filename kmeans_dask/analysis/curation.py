@@ -36,11 +36,10 @@ from kmeans_dask.engine.shuffle import Regroup, RunFile, bucket_segments, scratc
 from kmeans_dask.errors import DataError, SettingError, did_you_mean
 from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.base import Clusterer, model_of, open_like_fit
+from kmeans_dask.io import formats, source
 from kmeans_dask.io.columns import Column
 from kmeans_dask.io.filesystems import Location, absolute
-from kmeans_dask.io.formats import format_of
 from kmeans_dask.io.formats.in_memory import in_arrow
-from kmeans_dask.io.source import Region, region_shape, regions, row_indices
 from kmeans_dask.model.assigners import Assigner, Labels, Metric, NearestCentre
 from kmeans_dask.model.model import Model
 from kmeans_dask.progress import tracked
@@ -107,7 +106,7 @@ def find_duplicates(
     [2, -1, -1, -1, 3]
     """
     fitted, (points, priority) = model_of(model), open_with_priority(model, X, priority)
-    search = Search.of(fitted, points, "threshold", threshold, priority, n_probe)
+    search = Search(fitted, points, "threshold", threshold, priority, n_probe)
     parent = absolute(scratch or config.local_folder())
     if not points.in_memory:
         return points.source.placed(_lazy_duplicates(points, fitted, search, parent))
@@ -120,7 +119,7 @@ def open_with_priority(model: Clusterer, X: Any, priority: Any) -> tuple[Points,
     """Open the input. Return it, and the priorities if `priority` names a column, or else that."""
     if not isinstance(priority, str):
         return open_like_fit(model, X), priority
-    if isinstance(X, Points) or format_of(X).has_columns:
+    if isinstance(X, Points) or formats.format_of(X).has_columns:
         points = open_like_fit(model, X, carry=[priority])
         return points, ColumnPriority(points.dataset.column(priority))
     import pyarrow as pa
@@ -190,22 +189,12 @@ def _checked_priority(priority: Any, points: Points) -> ColumnPriority | Array:
     return priority
 
 
-@dataclass(frozen=True, eq=False)
 class Search:
-    """A search for near rows: where each row is sent in the shuffle, and how rows are compared."""
+    """One search for near rows: where the shuffle sends each row, and how rows are compared."""
 
-    assigner: Assigner
-    threshold: float
-    comparer: Comparer
-    priority: ColumnPriority | Array | None
-    n_probe: int
-    measured_fraction: float = 0.0  #: The chance that a row's nearest row is measured.
-    seed: int = 0
-
-    @classmethod
-    def of(
-        cls, model: Model, points: Points, name: str, threshold: Any, priority: Any, n_probe: Any
-    ) -> "Search":
+    def __init__(
+        self, model: Model, points: Points, name: str, threshold: Any, priority: Any, n_probe: Any
+    ) -> None:
         """Check the arguments of `find_duplicates`. `name` is the caller's for the threshold."""
         points.source.require_dense("find_duplicates" if name == "threshold" else name)
         if model.has_kernel:
@@ -213,20 +202,21 @@ class Search:
                 "A kernel maps different rows to nearby features, so its distances cannot identify "
                 "duplicates. Use a model without a kernel."
             )
-        priority = None if priority is None else _checked_priority(priority, points)
-        threshold, metric = checks.real(name, threshold), model.assigner.metric
-        most_cost = _cost_threshold(threshold, metric)
-        comparer = Comparer(config.current_backend(), metric.norm, most_cost, 0)
-        n_probe = min(checks.whole("n_probe", n_probe), model.n_clusters)
-        return cls(model.assigner, threshold, comparer, priority, n_probe)
+        self.priority = None if priority is None else _checked_priority(priority, points)
+        self.assigner, self.threshold = model.assigner, checks.real(name, threshold)
+        most_cost = _cost_threshold(self.threshold, model.assigner.metric)
+        self.comparer = Comparer(config.current_backend(), model.assigner.metric.norm, most_cost, 0)
+        self.n_probe = min(checks.whole("n_probe", n_probe), model.n_clusters)
+        #: The chance that a row's nearest row is measured, and the seed of that draw.
+        self.measured_fraction, self.seed = 0.0, 0
 
-    def measuring(self, sizes: Array, seed: int) -> "Search":
-        """Return a search that also gives `evidence`. `sizes` are those of the clusters."""
+    def plan_evidence(self, sizes: Array, seed: int) -> None:
+        """Let `run` also measure the pairs for `evidence`. `sizes` are those of the clusters."""
         n_rows, n_features = int(sizes.sum()), self.assigner.centres.shape[1]
         affordable = max(_COMPARISONS_PER_ROW * n_rows, _FREE_TERMS / n_features)
         count = affordable / (self.n_probe * np.square(sizes, dtype=float).sum() / n_rows)
-        fraction = min(max(count, _FEWEST_MEASURED), _MOST_MEASURED, n_rows) / n_rows
-        return replace(self, measured_fraction=fraction, seed=derive(seed, "evidence"))
+        self.measured_fraction = min(max(count, _FEWEST_MEASURED), _MOST_MEASURED, n_rows) / n_rows
+        self.seed = derive(seed, "evidence")
 
     def planned(self, n_bytes: int, limit: int, threads: int, url: str) -> tuple[Regroup, Comparer]:
         """Return the shuffle, which still needs its folder, and the comparer of its buckets.
@@ -247,11 +237,11 @@ class Search:
         Both inputs are transformed, and each is scanned once. The results stay in the scratch
         folder `folder`. Also return the measured pairs, for `evidence`.
         """
-        search, centres, workload = self, self.assigner.centres, points.workload
+        centres, workload = self.assigner.centres, points.workload
         if others is not None:  # `near_others` needs each row in the cluster of its nearest centre.
-            search = replace(self, assigner=NearestCentre(centres, self.assigner.metric))
+            self.assigner = NearestCentre(centres, self.assigner.metric)
         executor, n_bytes = points.executor, points.n_rows * workload.row_bytes
-        regroup, comparer = search.planned(n_bytes, executor.memory.limit, workload.threads, folder)
+        regroup, comparer = self.planned(n_bytes, executor.memory.limit, workload.threads, folder)
         compare: Callable[[Segments], Found] = comparer.duplicates
         with scratch_in(folder) as shuffled, executor.stage():
             if others is not None:
@@ -406,7 +396,7 @@ def _lazy_duplicates(points: Points, model: Model, search: Search, parent: str) 
     n_bytes = dataset.bytes_as(8 * model.width) if model.transforms else dataset.nbytes
     limit = points.memory(threads, config.least_memory_limit()).limit
     regroup, comparer = search.planned(n_bytes, limit, threads, parent)
-    (graph, supplied), blocks = InputBlocks.of(dataset, sizes), regions(sizes)
+    (graph, supplied), blocks = InputBlocks.of(dataset, sizes), source.regions(sizes)
 
     def add(key: Any, function: Any, *arguments: Any) -> Any:
         graph[key] = Task(key, function, *arguments)
@@ -437,7 +427,7 @@ _Reading = tuple[Reader, Transforms, tuple[str, ...]]
 
 
 def _shuffle_blocks(
-    regroup: Regroup, reading: _Reading, folder: str, blocks: list[Region], *supplied: Array
+    regroup: Regroup, reading: _Reading, folder: str, blocks: list[source.Region], *supplied: Array
 ) -> list[RunFile]:
     """Transform the rows of some blocks, and write them by cluster to scratch files in `folder`.
 
@@ -467,9 +457,9 @@ def _join_and_clean_up(folder: str, *found: list[Array]) -> Array:
     return _best_of_each(itertools.chain(*found))
 
 
-def _originals_in_block(shape: tuple[int, ...], region: Region, pairs: Array) -> Array:
-    indices = row_indices(shape, region, np.arange(math.prod(region_shape(region))))
-    return _others_of(pairs, indices).reshape(region_shape(region))
+def _originals_in_block(shape: tuple[int, ...], region: source.Region, pairs: Array) -> Array:
+    indices = source.row_indices(shape, region, np.arange(math.prod(source.region_shape(region))))
+    return _others_of(pairs, indices).reshape(source.region_shape(region))
 
 
 #: A function that returns a mask of some of a chunk's rows.

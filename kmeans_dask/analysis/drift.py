@@ -28,7 +28,6 @@ from kmeans_dask.io.source import positions_of
 from kmeans_dask.model.model import Baseline, FeatureMap, Model
 from kmeans_dask.model.transforms import KernelTransform, Scaling
 from kmeans_dask.solvers import assignment, lloyd, statistics
-from kmeans_dask.solvers.assignment import final_assignment
 from kmeans_dask.solvers.sampling import Sample, score_draw
 
 #: Input drift lists this many columns, the most shifted first.
@@ -427,7 +426,7 @@ def match_clusters(
         if (order != np.arange(len(order))).any():
             ours = ours.renumbered(order)
             # A row that ties between two centres goes to the lower number, so sizes may change.
-            adopt(model, ours, raw, final_assignment(points, ours.assigner))
+            adopt(model, ours, raw, assignment.final_assignment(points, ours.assigner))
     kept = inputs.weights[partners[new] == old].sum() / (inputs.weights.sum() or 1)
     inputs = inputs._replace(rows=ours.in_centre_units(inputs.rows, features.rows[usable]))
     baseline = ours.record.baseline

@@ -23,8 +23,7 @@ from kmeans_dask.estimators import checks
 from kmeans_dask.estimators.base import Clusterer, model_of, open_like_fit
 from kmeans_dask.io.filesystems import Location, absolute
 from kmeans_dask.model.model import Model, is_describable
-from kmeans_dask.solvers.assignment import final_sums
-from kmeans_dask.solvers.sampling import evaluation_draws
+from kmeans_dask.solvers import assignment, sampling
 from kmeans_dask.solvers.statistics import column_statistics, splitters
 
 
@@ -150,14 +149,14 @@ def assess(
         points, backend = raw.through(*fitted.transforms), raw.backend
         is_described = is_describable(raw.source, k)
         sums_inputs = is_described and not fitted.keeps_means
-        draws = evaluation_draws(raw, k, random_state, fitted.has_kernel)
+        draws = sampling.evaluation_draws(raw, k, random_state, fitted.has_kernel)
         is_reused = raw.will_be_reused
         raw.plan(*draws, rescans=is_reused, keep_inputs=is_reused and sums_inputs)
         if is_described or is_reused:
             drift.plan_column_statistics(points)
 
         # Get the means and the samples. After a fit on the same open points, this needs no scan.
-        sums = points.run(final_sums(points, assigner))
+        sums = points.run(assignment.final_sums(points, assigner))
         weights, means = sums.weights(), backend.means(sums, assigner.centres)
         sample, n_rows = scores.sample_of(points, k, random_state).features, int(sums.counts.sum())
         space: dict[str, Any] = {"score_space": fitted.score_space}
@@ -168,12 +167,12 @@ def assess(
         parent = config.local_folder() if labels is None else absolute(labels).rpartition("/")[0]
         removed: dict[str, curation.Mask] = {}
         if (within := duplicates_within) is not None:
-            search = curation.Search.of(fitted, raw, "duplicates_within", within, priority, n_probe)
-            search = search.measuring(sums.counts, random_state)
+            search = curation.Search(fitted, raw, "duplicates_within", within, priority, n_probe)
+            search.plan_evidence(sums.counts, random_state)
             copies, measured = search.run(points, stack.enter_context(shuffle.scratch_in(parent)))
             results["duplicate_of"], removed["n_duplicates"] = copies, copies.is_near
         if exclude is not None:
-            excluding = curation.Search.of(fitted, raw, "exclude_within", exclude_within, None, 1)
+            excluding = curation.Search(fitted, raw, "exclude_within", exclude_within, None, 1)
             theirs = open_like_fit(model, exclude).through(*fitted.transforms)
             theirs.source.require_dense("exclude")
             near, _ = excluding.run(points, stack.enter_context(shuffle.scratch_in(parent)), theirs)

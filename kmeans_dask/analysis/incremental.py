@@ -38,14 +38,12 @@ from kmeans_dask.engine.row_results import WriteRows
 from kmeans_dask.errors import DataError, EmptyInputError, InputNotReadyError, SettingError
 from kmeans_dask.estimators.base import Clusterer, model_of, open_like_fit
 from kmeans_dask.events import Listener
-from kmeans_dask.io import atomic, formats, listing
-from kmeans_dask.io.atomic import new_file
+from kmeans_dask.io import atomic, formats, listing, resources
 from kmeans_dask.io.columns import Column, cell_blocks
 from kmeans_dask.io.dataset import Dataset, most_chunk_rows
 from kmeans_dask.io.filesystems import Location, absolute, filesystem, is_path
 from kmeans_dask.io.manifest import Manifest
 from kmeans_dask.io.migrations import FORMAT_VERSION
-from kmeans_dask.io.resources import map_with_fallback, slices
 from kmeans_dask.io.source import BlockSizes, Region, Source, StoredSource, regular_blocks
 from kmeans_dask.io.tables.parquet import ParquetFiles
 from kmeans_dask.io.zarr.groups import open_node
@@ -251,12 +249,13 @@ class _UnreadFiles(StoredSource):
 class LabelledPoints(Points):
     """Points that return stored results of reductions, and never scan their files."""
 
-    n_files: int
-    n_files_read: int
-    _folders: list[str]  #: The folder of each file's shard, in the order of the files.
-    _row_shapes: dict[str, tuple[int, ...]]  #: The shape of one row in each cached result array.
-    _traffic: Traffic
-    _results: dict[Hashable, Any]
+    def __init__(self, dataset: Dataset, labeller: "_Labeller") -> None:
+        super().__init__(dataset, labeller.listener)
+        self.n_files, self.n_files_read = len(labeller.manifest.files), labeller.n_read
+        self._folders, self._traffic = labeller.folders, labeller.traffic
+        #: The shape of one row in each cached result array.
+        self._row_shapes = {name: result.shape for name, result in labeller.results.items()}
+        self._results: dict[Hashable, Any] = {}
 
     def remember(self, reduction: Reduction[Any, Any], result: Any) -> None:
         """Store `result` as what `run(reduction)` returns for these points and transforms."""
@@ -287,8 +286,8 @@ class LabelledPoints(Points):
             raise SettingError(_NEEDS_ROWS)
         files = _cached_table("the cache", self._folders, _RESULTS)
         fill = functools.partial(_fill, list(map(files.column, targets)), targets)
-        tasks = slices(slice(0, files.n_rows), _TASK_CHUNKS * targets["labels"].chunks[0])
-        list(map_with_fallback(on_workers, fill, tasks))
+        tasks = resources.slices(slice(0, files.n_rows), _TASK_CHUNKS * targets["labels"].chunks[0])
+        list(resources.map_with_fallback(on_workers, fill, tasks))
 
     def traffic(self) -> Traffic:
         return self._traffic
@@ -359,7 +358,7 @@ class _Labeller:
         # What is known of the files so far, of which `n_read` were not in the cache.
         self.n_rows = self.n_read = 0
         self.totals: list[Any] = []
-        self.folders: list[str] = []
+        self.folders: list[str] = []  #: Each file's shard, in the order of the files.
         self.schemas: list[FileSchema] = []
         self.columns: list[str] | None = None  #: The names of the first file's features.
         self.samples: list[CappedSample] = []
@@ -397,10 +396,7 @@ class _Labeller:
         if may_reuse and kept.cap < math.inf and len(kept.sample.keys) <= self.n_scored:
             # Most files have gone, and the cached samples of the rest are too small for the scores.
             return replace(self).label_all(may_reuse=False)
-        points = LabelledPoints(self._dataset(), self.listener)
-        points.n_files, points.n_files_read = len(self.manifest.files), self.n_read
-        points._folders, points._traffic, points._results = self.folders, self.traffic, {}
-        points._row_shapes = {name: result.shape for name, result in self.results.items()}
+        points = LabelledPoints(self._dataset(), self)
         self._finalize(points, kept)
         return points
 
@@ -634,7 +630,7 @@ def _save_rows(dataset: Dataset, labels: str, folder: str) -> None:
     copies = [functools.partial(_copy_results, labels, rows, f"{folder}/{_RESULTS}")]
     if columns := dataset.exported_columns:
         copies.append(functools.partial(_copy_columns, columns, rows, f"{folder}/{_COLUMNS}"))
-    list(map_with_fallback(on_workers, operator.call, copies))
+    list(resources.map_with_fallback(on_workers, operator.call, copies))
 
 
 def _copy_columns(columns: list[Column], rows: slice, target: str) -> None:
@@ -648,17 +644,17 @@ def _copy_results(labels: str, rows: slice, target: str) -> None:
             return pa.array(values)
         return pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
 
-    arrays, blocks = dict(open_node(labels).arrays()), slices(rows, _COLUMN_ROWS)
+    arrays, blocks = dict(open_node(labels).arrays()), resources.slices(rows, _COLUMN_ROWS)
     _write_parquet(({n: cells(a[block]) for n, a in arrays.items()} for block in blocks), target)
 
 
 def _write_parquet(columns: Iterator[dict[str, Any]], target: str) -> None:
     blocks = map(pa.table, columns)
     schema = (first := next(blocks)).schema
-    options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
-    with new_file(target, sync=False) as path, pq.ParquetWriter(path, schema, **options) as writer:
+    lean = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
+    with atomic.new_file(target, sync=False) as path, pq.ParquetWriter(path, schema, **lean) as out:
         for block in itertools.chain([first], blocks):
-            writer.write_table(block)
+            out.write_table(block)
 
 
 def _fill(columns: list[Column], targets: dict[str, Any], rows: slice) -> None:

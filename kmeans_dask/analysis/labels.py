@@ -7,22 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from kmeans_dask.analysis.drift import plan_column_statistics
-from kmeans_dask.analysis.scores import SumDistances
+from kmeans_dask.analysis import drift, scores
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.engine.points import Points, on_workers
 from kmeans_dask.engine.row_results import PerRow, RowOutput, WriteRows
 from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators.base import Clusterer, model_of, nearest_results, open_like_fit
 from kmeans_dask.events import Listener
+from kmeans_dask.io import formats, grids, source
 from kmeans_dask.io.columns import ColumnLookup
 from kmeans_dask.io.exports import Export, exporter_for
 from kmeans_dask.io.filesystems import Location, absolute
-from kmeans_dask.io.formats import resolve
-from kmeans_dask.io.grids import FeatureMaps
 from kmeans_dask.io.opening import exported_columns
 from kmeans_dask.io.options import ReadOptions
-from kmeans_dask.io.source import StoredSource
 from kmeans_dask.io.zarr.writing import RESULTS, copy_coordinates, create_array, new_group
 from kmeans_dask.model.assigners import Labels, OwnDistances
 from kmeans_dask.model.model import Model
@@ -69,8 +66,8 @@ def write_labels(
     with raw, label_writing(fitted, results, raw, path) as writing:
         features = raw.through(*fitted.transforms)
         if raw.will_be_reused:  # A check for drift usually follows, and then needs no scan.
-            plan_column_statistics(features)
-            features.plan(SumDistances(fitted.assigner))
+            drift.plan_column_statistics(features)
+            features.plan(scores.SumDistances(fitted.assigner))
         return features.run(writing)
 
 
@@ -124,7 +121,7 @@ def label_writing(
         yield WriteRows(tuple(outputs))
 
 
-def _write_centres(model: Model, maps: FeatureMaps, group: Any) -> None:
+def _write_centres(model: Model, maps: grids.FeatureMaps, group: Any) -> None:
     """Write the centres to the Zarr group as `centres`, each reshaped to a spatial grid.
 
     This is for an input in which each row is a whole map, and each feature is one of its cells.
@@ -186,7 +183,7 @@ def export_labels(
     else:
         lookup = None
         if data is not None:
-            format_, listed = resolve(data)
+            format_, listed = formats.resolve(data)
             lookup = format_.columns(listed, options)
         listener, columns = Listener(), exported_columns(lookup or ColumnLookup(str(data)), options)
     layout = partition_by_cluster, escape_formulas
@@ -219,7 +216,7 @@ def export_sample(labels: Location, path: Location, points: Points) -> None:
     """
     dataset, rows = points.dataset, points.source
     rows.require_dense("export_sample")
-    if not isinstance(rows, StoredSource) or len(rows.shape) > 1:
+    if not isinstance(rows, source.StoredSource) or len(rows.shape) > 1:
         raise SettingError(
             f"export_sample needs a stored table or matrix, but {rows.name} is in memory or is a "
             "grid. Select the rows with the array `sampled` of the labels instead."

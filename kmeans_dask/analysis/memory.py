@@ -8,10 +8,9 @@ import math
 from dataclasses import dataclass
 
 from kmeans_dask.backends.reference.arrays import working_dtype
-from kmeans_dask.engine import config
+from kmeans_dask.engine import config, spill
 from kmeans_dask.engine.memory import MemoryEstimate, Workload, plan_cache, room_for_rows
 from kmeans_dask.engine.points import Points
-from kmeans_dask.engine.spill import spill_space
 from kmeans_dask.estimators.base import Clusterer, model_of, open_for_fit, plan_of
 from kmeans_dask.estimators.kernel import KernelKMeans
 from kmeans_dask.io.source import Source
@@ -249,7 +248,7 @@ def _spill(points: Points, processes: int, is_needed: bool) -> tuple[int, float]
     stored = 0 if points.in_memory else points.nbytes
     if not is_needed or points.source.lies_ready or not (allowed := config.spill()).is_allowed:
         return 0, stored
-    room = spill_space(allowed, processes)
+    room = spill.spill_space(allowed, processes)
     if room.warning:
         points.listener.warning(room.warning)
     sources = points.dataset.sources.values()

@@ -16,7 +16,6 @@ from kmeans_dask import defaults
 from kmeans_dask.analysis.scores import sample_of
 from kmeans_dask.backends.reference.arrays import Array, ceil_div
 from kmeans_dask.backends.reference.rows import SparseRows, dense
-from kmeans_dask.defaults import COLOURS
 from kmeans_dask.engine.chunks import apply_transforms
 from kmeans_dask.estimators.base import Clusterer, model_of, open_like_fit
 from kmeans_dask.io.cf import InMemoryCoordinate, map_dims
@@ -113,9 +112,8 @@ def scene_of(model: Clusterer, X: Any, *, random_state: int = defaults.SEED) -> 
     (100, 2)
     """
     fitted = model_of(model)
-    assigner = fitted.assigner
-    with open_like_fit(model, X) as raw:
-        points, backend = raw.through(*fitted.transforms), raw.backend
+    with open_like_fit(model, X).through(*fitted.transforms) as points:
+        assigner, backend = fitted.assigner, points.backend
         _, sample, features = sample_of(points, fitted.n_clusters, random_state)
     means = sample.means(assigner.labels(features.rows, backend), fitted.prototypes, backend)
     moments, _ = backend.describe(sample.rows, sample.weights)
@@ -127,8 +125,7 @@ def scene_of(model: Clusterer, X: Any, *, random_state: int = defaults.SEED) -> 
     centres = np.array(list(frames.values()))
     labels = np.array([assigner.with_centres(c).labels(mapped, backend) for c in centres])
 
-    names = list(fitted.column_names)
-    in_features = None
+    names, in_features = list(fitted.column_names), None
     if fitted.has_kernel:
         scaling = fitted.before_kernel.unit_transforms if len(names) > 2 else ()
         representatives = apply_transforms(scaling, fitted.prototypes, backend)
@@ -274,7 +271,7 @@ def _scatter(ax: Any, plane: Plane, labels: Array, centres: Array) -> Any:
         import matplotlib.pyplot as plt
 
         ax = plt.gca()
-    styles = list(itertools.product(_MARKERS, COLOURS))
+    styles = list(itertools.product(_MARKERS, defaults.COLOURS))
     size = 40 if len(labels) < 100 else 6
     for style in np.unique(labels % len(styles)):
         chosen, (marker, colour) = plane.points[labels % len(styles) == style], styles[style]
@@ -342,8 +339,7 @@ def label_maps(labels: Location) -> LabelMaps:
     down, across = spatial or cube.dims[-2:]
     others = [dim for dim in cube.dims if dim not in (down, across)]
     n_maps = math.prod(cube.sizes[dim] for dim in others)
-    strides = {}
-    left = _MOST_MAPS
+    strides, left = {}, _MOST_MAPS
     for dim in others:
         strides[dim] = ceil_div(cube.sizes[dim], left)
         left //= ceil_div(cube.sizes[dim], strides[dim])

@@ -16,12 +16,8 @@ from typing import Any, ClassVar, Generic, Self, TypeVar, get_args
 
 import dask
 import numpy as np
-from sklearn.base import (
-    BaseEstimator,
-    ClassNamePrefixFeaturesOutMixin,
-    ClusterMixin,
-    TransformerMixin,
-)
+import sklearn.base
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
@@ -33,10 +29,8 @@ from kmeans_dask.engine.points import Points, open_points
 from kmeans_dask.engine.row_results import PerRow, map_rows, map_together
 from kmeans_dask.errors import DataError, FormatError, SettingError
 from kmeans_dask.estimators import checks
+from kmeans_dask.io import formats, migrations, runs
 from kmeans_dask.io.filesystems import Location
-from kmeans_dask.io.formats import format_of
-from kmeans_dask.io.migrations import FORMAT_VERSION, check_version
-from kmeans_dask.io.runs import run_at
 from kmeans_dask.model.assigners import AllDistances, Labels, NearestCentre, NearestFew, Offsets
 from kmeans_dask.model.model import Baseline, FeatureMap, FitRecord, Model, is_describable
 from kmeans_dask.model.serialization import model_from_dict, model_to_dict
@@ -44,11 +38,10 @@ from kmeans_dask.model.state import FitState, describe_stop
 from kmeans_dask.preprocessing.plan import FeaturePlan
 from kmeans_dask.preprocessing.prepare import Prepare
 from kmeans_dask.progress import Display
-from kmeans_dask.solvers import initialization
+from kmeans_dask.solvers import initialization, statistics
 from kmeans_dask.solvers.assignment import FinalAssignment, SumCosts
 from kmeans_dask.solvers.fit import Callback, FitSettings
 from kmeans_dask.solvers.sampling import evaluation_draws
-from kmeans_dask.solvers.statistics import column_statistics, missing_counters, missing_fractions
 
 M = TypeVar("M", bound=FeatureMap)
 #: The `kind` that marks a Zarr group as a saved model.
@@ -120,7 +113,7 @@ def _feature_names_in(model: FeatureMap) -> Any:
     return np.array(model.feature_names, object)
 
 
-class Estimator(BaseEstimator, Generic[M]):
+class Estimator(sklearn.base.BaseEstimator, Generic[M]):
     """The base class of the estimators. A fitted estimator holds one immutable model, of type M."""
 
     _model: M
@@ -148,14 +141,17 @@ class Estimator(BaseEstimator, Generic[M]):
         """
         from kmeans_dask.io.zarr.writing import save_tree
 
-        given = self._saved_parameters()
-        prepare = given.pop("prepare", None)
+        given, model = self.get_params(), model_of(self)
+        prepare, init = given.pop("prepare", None), given.get("init")
+        # A function cannot be stored, nor the column names that matched a data frame's categories.
+        if callable(init) or (checks.column_names(init) and model.categories):
+            given |= {"init": self.initial_centers_, "n_init": 1}
         parameters = {name: _storable(value) for name, value in given.items()}
         if prepare:  # Weights are stored as pairs, because JSON would turn integer keys into text.
             weights = list(prepare.column_weights.items())
             parameters["prepare"] = vars(prepare) | {"column_weights": weights}
         stored = {"estimator": self._saved_as, "parameters": parameters}
-        save_tree(path, _GROUP_KIND, stored | model_to_dict(model_of(self)))
+        save_tree(path, _GROUP_KIND, stored | model_to_dict(model))
 
     def _store_parameters(self, arguments: dict[str, Any]) -> None:
         """Store each of a constructor's arguments unchanged, as scikit-learn requires."""
@@ -168,10 +164,6 @@ class Estimator(BaseEstimator, Generic[M]):
         """The exported name under which the estimator is saved. A user's subclass inherits it."""
         ours = (kind for kind in type(self).__mro__ if kind.__module__.startswith("kmeans_dask."))
         return next(ours).__name__
-
-    def _saved_parameters(self) -> dict[str, Any]:
-        """Return the constructor's parameters as `save` should store them."""
-        return self.get_params()
 
     def _dense_only_setting(self) -> str | None:
         """Return the name of the estimator or setting that requires dense input, or None."""
@@ -211,14 +203,14 @@ class Estimator(BaseEstimator, Generic[M]):
 
     def __getstate__(self) -> dict[str, Any]:
         model = model_to_dict(self._current_model()) if self.__sklearn_is_fitted__() else None
-        attributes = {name: own for name, own in vars(self).items() if name not in self._transient}
-        attributes.pop("_model", None)
+        left_out = ("_model", *self._transient)
+        attributes = {name: value for name, value in vars(self).items() if name not in left_out}
         if dask.is_dask_collection(attributes.get("labels_")):
             del attributes["labels_"]  # They would take the input's whole task graph with them.
-        return {"format": FORMAT_VERSION, "attributes": attributes, "model": model}
+        return {"format": migrations.FORMAT_VERSION, "attributes": attributes, "model": model}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_version(state.get("format"), "The pickled estimator")
+        migrations.check_version(state.get("format"), "The pickled estimator")
         if state["model"]:
             self._set_model(model_from_dict(state["model"]))
         self.__dict__.update(state["attributes"])
@@ -277,7 +269,7 @@ def load_model(path: Location) -> Any:
     """
     from kmeans_dask.io.zarr.writing import load_tree
 
-    run = run_at(path)
+    run = runs.run_at(path)
     stored = load_tree(f"{run.location}/model.zarr" if run else path, _GROUP_KIND)
     if run and stored.get("nodata") is None:  # Release 0.2.0 stored this only with the run.
         stored["nodata"] = run.manifest.get("nodata")
@@ -377,7 +369,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             callback = functools.partial(_print_progress, display, callback)
         with display.watching() if display else contextlib.nullcontext(), points as raw:
             draws = settings.raw_draws(raw, callback, resume) + features.raw_reductions(raw, seed)
-            raw.plan(*draws, *missing_counters(raw), rescans=True)
+            raw.plan(*draws, *statistics.missing_counters(raw), rescans=True)
             if raw.will_be_reused:  # Scores and plots usually follow, and then need no scan.
                 k, has_kernel = settings.k, features.kernel is not None
                 keep_inputs = not features.keeps_means and is_describable(raw.source, k)
@@ -386,9 +378,9 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             state, outcome = settings.run(transformed, callback, resume)
             if display:
                 display.print(describe_stop(state))
-            totals = column_statistics(transformed)
-            columns = column_statistics(transformed.encoded).weighted
-            missing = missing_fractions(raw)
+            totals = statistics.column_statistics(transformed)
+            columns = statistics.column_statistics(transformed.encoded).weighted
+            missing = statistics.missing_fractions(raw)
         weight, deviations = totals.weighted.weight, np.sqrt(columns.variance)
         record = FitRecord(
             # The model's assigner holds the structure, and only a running fit needs the others.
@@ -566,15 +558,6 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             self.cluster_centers_ = edited
             self._user_centres = edited  # Later edits of the user's array must be noticed too.
         return self._model
-
-    def _saved_parameters(self) -> dict[str, Any]:
-        """Return the parameters, with `initial_centers_` for an `init` that cannot be stored."""
-        parameters = self.get_params()
-        # An array cannot keep the column names by which a data frame's categories were matched.
-        needs_names = checks.column_names(parameters.get("init")) and model_of(self).categories
-        if callable(parameters.get("init")) or needs_names:
-            parameters |= {"init": self.initial_centers_, "n_init": 1}
-        return parameters
 
     def _model_from_centres(self, centres: Array, names: tuple[str, ...] | None) -> Model:
         """Return a model for centres that a user assigned to an estimator that is not fitted.
@@ -759,7 +742,7 @@ def _open(
 ) -> Points:
     """Open `X` with these options of `open_points`. If it is open, check that it suits them."""
     if not isinstance(X, Points):
-        if options.get("null_values") and not format_of(X).is_table:
+        if options.get("null_values") and not formats.format_of(X).is_table:
             del options["null_values"]  # Only a table has text, and other formats refuse this.
         options |= {"positional": True, "missing": estimator.missing}
         points = open_points(X, weights=weights, categories=categories, **options)

@@ -23,9 +23,8 @@ from kmeans_dask.model.assigners import Labels, NearestCentre
 from kmeans_dask.model.model import Model
 from kmeans_dask.model.transforms import Components, Encoding, Logarithm, Scaling, Whitening
 from kmeans_dask.preprocessing.prepare import Prepare
-from kmeans_dask.solvers.assignment import final_assignment
+from kmeans_dask.solvers import assignment, initialization
 from kmeans_dask.solvers.fit import BalancedFitSettings, FitSettings, TreeFitSettings
-from kmeans_dask.solvers.initialization import KMeansParallel
 from kmeans_dask.solvers.minibatch import partial_fit_step
 
 
@@ -182,7 +181,7 @@ class KMeans(Clusterer):
 
     def _fit_settings(self, n_features: int) -> FitSettings:
         settings, given = super()._fit_settings(n_features), self._parallel_init_settings()
-        if not given or not isinstance(settings.initializer, KMeansParallel):
+        if not given or not isinstance(settings.initializer, initialization.KMeansParallel):
             return settings
         rounds = checks.whole("init_max_iter", given.get("init_max_iter", defaults.PARALLEL_ROUNDS))
         factor = checks.real("oversampling_factor", self.oversampling_factor, 1 / rounds)
@@ -374,7 +373,7 @@ class MiniBatchKMeans(KMeans):
             transformed = raw.through(*model.transforms)
             centres, weights = partial_fit_step(transformed, model.assigner, weights, seed)
             assigner = NearestCentre(centres, model.assigner.metric)
-            outcome = final_assignment(transformed, assigner)
+            outcome = assignment.final_assignment(transformed, assigner)
         shift = float(np.square(centres - model.assigner.centres).sum())
         state = state.advance(centres, outcome.inertia, shift)
         state = replace(state, history=state.history[-_MOST_HISTORY:])

@@ -17,15 +17,8 @@ from kmeans_pipeline.config.loader import job_text, unused_key_warnings
 from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.errors import ChecksFailedError, InputChangedError, describe
 from kmeans_pipeline.report import page
-from kmeans_pipeline.runs.files import Checkpoints, Journal
-from kmeans_pipeline.runs.history import (
-    FAILED_CHECKS,
-    Fingerprint,
-    History,
-    Result,
-    now,
-    short_digest,
-)
+from kmeans_pipeline.runs import files, history
+from kmeans_pipeline.runs.history import Fingerprint, History, Result
 from kmeans_pipeline.stages import checks, fit, load, results
 from kmeans_pipeline.stages.load import open_input
 
@@ -55,10 +48,10 @@ class Attempt:
         self.comparison: checks.Comparison | None = None  #: With the previous run, after a fit.
         # Checkpoints of a warm start are valid only after the same previous run.
         after = self.published and job.model.init == "previous" and self.published.folder.name
-        key = short_digest([str(fingerprint), after or None])
-        self.checkpoints = Checkpoints(self.history.folder, key)
+        key = history.short_digest([str(fingerprint), after or None])
+        self.checkpoints = files.Checkpoints(self.history.folder, key)
         self.run = self.history.begin(fingerprint)
-        self.folder, self.journal = self.run.folder, Journal(self.run.folder, user)
+        self.folder, self.journal = self.run.folder, files.Journal(self.run.folder, user)
         result.run_dir = self.folder.location
 
     def complete(self, reason: str | None, confirm_lock: Callable[[], None], client: Any) -> None:
@@ -70,16 +63,11 @@ class Attempt:
         with self.journal:
             try:
                 self._record_start(reason)
-                try:
-                    reads = self._work(client)
-                except DataError as error:  # A store that is being rewritten can look damaged.
-                    self._confirm_input(error)
-                    raise
-                self._confirm_input(None)
+                reads = self._work_on_unchanged_input(client)
                 facts = self.result.facts() | self._closing_facts() | {"reads": reads}
                 if failures := checks.describe_failures(self.result.metrics["checks"]):
-                    facts["error"] = FAILED_CHECKS + failures
-                    self.run.finish(status="failed", exit_code=4, **facts)
+                    error = history.FAILED_CHECKS + failures
+                    self.run.finish(status="failed", exit_code=4, error=error, **facts)
                 else:
                     confirm_lock()
                     self.run.finish(status="succeeded", exit_code=0, **facts)
@@ -118,10 +106,19 @@ class Attempt:
 
     def _closing_facts(self) -> dict[str, Any]:
         journal = self.journal
-        return {"finished": now(), "timings": journal.timings, "warnings": journal.warnings}
+        return {"finished": history.now(), "timings": journal.timings, "warnings": journal.warnings}
+
+    def _work_on_unchanged_input(self, client: Any) -> dict[str, Any]:
+        """Do the run's work, and raise `InputChangedError` if the input changed meanwhile."""
+        try:
+            reads = self._work(client)
+        except DataError as error:  # A store that is being rewritten can look damaged.
+            self._confirm_input(error)
+            raise
+        self._confirm_input(None)
+        return reads
 
     def _confirm_input(self, cause: DataError | None) -> None:
-        """Raise `InputChangedError` if the input has changed since the run began."""
         with contextlib.suppress(DataError):
             digest = load.input_digest(self.job, self.manifest.current(), self.journal)
             if digest == self.fingerprint.input:
@@ -244,14 +241,14 @@ def plan(job: Job, force: bool, listener: Listener) -> dict[str, Any]:
 
     With `force`, the job would run even if nothing has changed. Nothing is fitted or kept.
     """
-    history, compute = History(job), job.compute
+    runs, compute = History(job), job.compute
     check_local_workers(compute)
     with compute.limited():
         manifest = load.list_input(job)
         for message in unused_key_warnings(job, manifest):
             listener.warning(message)
         fingerprint = Fingerprint.of(job, load.input_digest(job, manifest, listener))
-        reason, home = history.reason_to_run(fingerprint, force), history.folder.location
+        reason, home = runs.reason_to_run(fingerprint, force), runs.folder.location
         points = open_input(job, listener, manifest, convert_in=home, keep_copy=False)
         load.open_excluded(job, manifest, points)
         results.priority_of(job, points)

@@ -4,7 +4,6 @@ The scheduled command has absolute paths and carries the environment variables t
 to, so it works from any folder and in an empty environment.
 """
 
-import io
 import math
 import os
 import re
@@ -18,15 +17,15 @@ from pathlib import Path
 from typing import Any
 
 from dask.utils import parse_bytes
-from ruamel.yaml import YAML
 
 from kmeans_dask import Listener, __version__
 from kmeans_dask.errors import DataError
 from kmeans_dask.io.filesystems import is_url
 from kmeans_pipeline.attempt import plan
 from kmeans_pipeline.compute import processes_of
+from kmeans_pipeline.config import loader
 from kmeans_pipeline.config.cron import WEEKDAYS, Cron
-from kmeans_pipeline.config.loader import Document, dotted, load_job, read_file, read_setting
+from kmeans_pipeline.config.loader import Document, dotted, read_file, read_setting
 from kmeans_pipeline.config.schema import Job, may_be_secret
 from kmeans_pipeline.errors import JobError
 
@@ -57,10 +56,10 @@ class _ScheduledJob:
     """What any scheduler needs to know about a job: its name, times, command and environment."""
 
     def __init__(self, files: Sequence[Path], settings: Sequence[str]) -> None:
-        self.job = job = load_job(files, settings)
+        self.job = job = loader.load_job(files, settings)
         if job.schedule is None:
             raise JobError(f'{files[0]} has no schedule. Add `schedule: {{cron: "0 2 * * *"}}`.')
-        self.cron, self.timezone = Cron.parse(job.schedule.cron), job.schedule.timezone
+        self.cron, self.timezone = Cron(job.schedule.cron), job.schedule.timezone
         if not self.cron.ever_fires:
             raise JobError(
                 f"schedule.cron is {job.schedule.cron!r}, which never fires: none of those months "
@@ -181,10 +180,8 @@ def _kubernetes(task: _ScheduledJob, image: str = "", claim: str = "") -> str:
     timing = {"schedule": _kubernetes_schedule(task.cron), "timeZone": task.timezone}
     spec = timing | {"concurrencyPolicy": "Forbid", "jobTemplate": {"spec": run}}
     document = {"apiVersion": "batch/v1", "kind": "CronJob", "metadata": {"name": task.name}}
-    yaml, out = YAML(), io.StringIO()
-    yaml.width, yaml.version = 4096, (1, 1)  # Kubernetes reads YAML 1.1, where `no` is false.
-    yaml.dump(document | {"spec": spec}, out)
-    return out.getvalue().partition("---\n")[2]
+    # Kubernetes reads YAML 1.1, where `no` is false.
+    return loader.dump_yaml(document | {"spec": spec}, version=(1, 1)).partition("---\n")[2]
 
 
 def _kubernetes_schedule(cron: Cron) -> str:

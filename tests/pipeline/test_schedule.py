@@ -109,12 +109,12 @@ def days_of(cron, either):
 @pytest.mark.parametrize("day", ["*", "*/1", "*/2", "1-31", "1,15", "5,*", "*/2,2-30/2"])
 def test_kubernetes_gets_crons_days_or_nothing(job, day):
     for weekday in ["*", "*/2", "1", "0-6", "1-7", "mon,*", "*/7"]:
-        ours = Cron.parse(text := f"0 2 {day} * {weekday}")
+        ours = Cron(text := f"0 2 {day} * {weekday}")
         words = "schedule", job, "--as", "kubernetes", "--set", f"schedule.cron='{text}'"
         if not ours.either_day and len(ours.days) < 31 and len(ours.weekdays) < 7:
             assert "days that match either" in refusal(*words, code=2)
             continue
-        theirs = Cron.parse(YAML(typ="safe").load(cli(*words).stdout)["spec"]["schedule"])
+        theirs = Cron(YAML(typ="safe").load(cli(*words).stdout)["spec"]["schedule"])
         # The rule of robfig/cron, which Kubernetes uses.
         has_star = {"*", "*/1"} & {*theirs.fields[2].split(","), *theirs.fields[4].split(",")}
         assert days_of(theirs, not has_star) == days_of(ours, ours.either_day), text

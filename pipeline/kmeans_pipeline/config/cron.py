@@ -2,7 +2,6 @@
 
 import calendar
 import re
-from typing import NamedTuple
 
 WEEKDAYS = ("sun", "mon", "tue", "wed", "thu", "fri", "sat")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
@@ -20,38 +19,22 @@ _SHORTHANDS = {
 }
 
 
-class Cron(NamedTuple):
-    """A parsed cron expression: the text of its five fields, and the values that each matches."""
+class Cron:
+    """A cron expression: the text of its five fields, and the sorted values that each matches."""
 
-    fields: list[str]
-    minutes: list[int]
-    hours: list[int]
-    days: list[int]
-    months: list[int]
-    weekdays: list[int]  #: From 0 for Sunday to 6 for Saturday.
-
-    @classmethod
-    def parse(cls, text: str) -> "Cron":
+    def __init__(self, text: str) -> None:
         """Parse an expression such as `0 2 * * *` or `@daily`. Raise ValueError if it is wrong."""
-        fields = _SHORTHANDS.get(text.strip(), text).lower().split()
+        self.fields = fields = _SHORTHANDS.get(text.strip(), text).lower().split()
         if len(fields) != len(_FIELDS):
             raise ValueError("should have five fields: minute, hour, day, month and weekday")
-        minutes, hours, days, months, weekdays = map(_parse_field, fields, _FIELDS)
-        return cls(fields, minutes, hours, days, months, sorted({day % 7 for day in weekdays}))
-
-    @property
-    def either_day(self) -> bool:
-        """Whether a date needs to match only one of the day field and the weekday field.
-
-        Cron uses that rule if neither field starts with `*`. Otherwise a date must match both.
-        """
-        return not (self.fields[2].startswith("*") or self.fields[4].startswith("*"))
-
-    @property
-    def ever_fires(self) -> bool:
-        """Whether any date matches the expression. For example, 30 February never comes."""
+        self.minutes, self.hours, self.days, self.months, days = map(_parse_field, fields, _FIELDS)
+        self.weekdays = sorted({day % 7 for day in days})  #: From 0 for Sunday to 6 for Saturday.
+        #: Whether a date needs to match only one of the day field and the weekday field. Cron uses
+        #: that rule if neither field starts with `*`. Otherwise a date must match both.
+        self.either_day = not (fields[2].startswith("*") or fields[4].startswith("*"))
         longest_month = max(calendar.monthrange(_LEAP_YEAR, month)[1] for month in self.months)
-        return self.either_day or self.days[0] <= longest_month
+        #: Whether any date matches the expression. For example, 30 February never comes.
+        self.ever_fires = self.either_day or self.days[0] <= longest_month
 
 
 def _parse_field(field: str, limits: tuple[int, int, tuple[str, ...]]) -> list[int]:

@@ -260,9 +260,14 @@ def to_text(values: dict[str, Any]) -> str:
             return [escaped(item) for item in value]
         return re.sub(r"\$\{[^}]*\}", r"$\g<0>", value) if isinstance(value, str) else value
 
-    yaml, out = YAML(typ="rt"), io.StringIO()
-    yaml.width = 4096
-    yaml.dump(escaped(values), out)
+    return dump_yaml(escaped(values))
+
+
+def dump_yaml(values: dict[str, Any], version: tuple[int, int] | None = None) -> str:
+    """Return `values` as YAML, without folding long lines. A `version` is declared at its top."""
+    yaml, out = YAML(), io.StringIO()
+    yaml.width, yaml.version = 4096, version
+    yaml.dump(values, out)
     return out.getvalue()
 
 

@@ -57,7 +57,7 @@ def _check_separator(value: object) -> object:
 
 
 def _check_cron(value: str) -> str:
-    Cron.parse(value)
+    Cron(value)
     return value
 
 

@@ -14,8 +14,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from kmeans_dask import Scene
-from kmeans_dask.defaults import FORMULA
+from kmeans_dask import Scene, defaults
 from kmeans_dask.model.state import STOP_REASONS
 from kmeans_pipeline.report import charts
 from kmeans_pipeline.runs.files import Journal
@@ -103,7 +102,7 @@ def cluster_table(metrics: dict[str, Any]) -> str:
     """Return the text of clusters.csv: each cluster's name, size, means and any example rows."""
 
     def escape_formula(cell: Any) -> Any:
-        return f"'{cell}" if isinstance(cell, str) and re.search(FORMULA, cell) else cell
+        return f"'{cell}" if isinstance(cell, str) and re.search(defaults.FORMULA, cell) else cell
 
     columns = [column["name"] for column in metrics.get("columns", ())]
     shown = [e for c in metrics["clusters"] for e in c.get("examples", ())][:1]

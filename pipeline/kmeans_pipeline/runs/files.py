@@ -12,9 +12,7 @@ from typing import Any, Self
 import kmeans_dask
 from kmeans_dask.errors import FormatError
 from kmeans_dask.events import Listener
-from kmeans_dask.io.atomic import make_folder, new_file
-from kmeans_dask.io.filesystems import filesystem, is_url
-from kmeans_dask.io.runs import read_json
+from kmeans_dask.io import atomic, filesystems, listing, runs
 from kmeans_dask.progress import watch
 
 
@@ -26,8 +24,8 @@ class Folder:
     """
 
     def __init__(self, location: str, timeout: float | None = None) -> None:
-        self.location, self.is_local = location, not is_url(location)
-        self.fs, self.path = filesystem(location, timeout)
+        self.location, self.is_local = location, not filesystems.is_url(location)
+        self.fs, self.path = filesystems.filesystem(location, timeout)
         self.name = self.path.rpartition("/")[2]
 
     def __truediv__(self, name: str) -> "Folder":
@@ -40,17 +38,16 @@ class Folder:
     def names(self) -> list[str]:
         """Return the sorted names of this folder's entries. A missing folder has none."""
         try:
-            entries = self.fs.ls(self.path, detail=False)
+            return sorted(listing.names_in(self.fs, self.path))
         except (FileNotFoundError, NotADirectoryError):
             return []
-        return sorted(entry.rstrip("/").rpartition("/")[2] for entry in entries)
 
     def read(self, name: str) -> bytes:
         return bytes(self.fs.cat_file(f"{self.path}/{name}"))
 
     def read_json(self, name: str) -> dict[str, Any]:
         """Return the JSON object in a file, or an empty dict if the file is missing or damaged."""
-        return read_json(self.fs, f"{self.path}/{name}")
+        return runs.read_json(self.fs, f"{self.path}/{name}")
 
     def write(self, name: str, data: bytes | str) -> None:
         """Write a file atomically: a reader sees the old content or the new, even after a crash."""
@@ -58,8 +55,8 @@ class Folder:
         if not self.is_local:  # One request is atomic, and keeps to this folder's own timeout.
             self.fs.pipe_file(f"{self.path}/{name}", data)
             return
-        make_folder(self.path, parents=True)
-        with new_file(f"{self.path}/{name}") as path:
+        atomic.make_folder(self.path, parents=True)
+        with atomic.new_file(f"{self.path}/{name}") as path:
             Path(path).write_bytes(data)
 
     def write_json(self, name: str, values: dict[str, Any]) -> None:

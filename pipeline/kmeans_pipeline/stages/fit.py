@@ -6,7 +6,7 @@ from typing import Any
 import kmeans_dask
 from kmeans_dask import FitState, Points, defaults
 from kmeans_dask.errors import DataError, FormatError, SettingError
-from kmeans_dask.estimators.base import model_of
+from kmeans_dask.estimators import base, kmeans
 from kmeans_dask.model.state import describe_stop
 from kmeans_dask.solvers.fit import auto_min_improvement
 from kmeans_pipeline.config.schema import Job
@@ -15,9 +15,9 @@ from kmeans_pipeline.runs.files import Checkpoints
 from kmeans_pipeline.runs.history import History
 from kmeans_pipeline.stages.load import categories_of, preparation_of
 
-#: The name of the estimator for each value of `model.algorithm`.
-_ESTIMATORS = {"lloyd": "KMeans", "minibatch": "MiniBatchKMeans"}
-_ESTIMATORS |= {"hierarchical": "HierarchicalKMeans", "balanced": "BalancedKMeans"}
+#: The estimator for each value of `model.algorithm`.
+_ESTIMATORS: dict[str, type] = {"lloyd": kmeans.KMeans, "minibatch": kmeans.MiniBatchKMeans}
+_ESTIMATORS |= {"hierarchical": kmeans.HierarchicalKMeans, "balanced": kmeans.BalancedKMeans}
 #: A column that has shifted by so many standard deviations may be in other units. One outlier can
 #: do that too, so the previous centres are given up only if this fraction of rows changes cluster.
 _LARGE_SHIFT, _MANY_CHANGED = 0.5, 0.1
@@ -30,7 +30,7 @@ def estimator_for(job: Job) -> Any:
     or 1 for `auto`.
     """
     model, kernel = job.model, job.features.nystroem
-    estimator = getattr(kmeans_dask, "KernelKMeans" if kernel else _ESTIMATORS[model.algorithm])()
+    estimator = kmeans_dask.KernelKMeans() if kernel else _ESTIMATORS[model.algorithm]()
     settings = model.model_dump() | (kernel.model_dump() if kernel else {})
     settings["n_clusters"] = max(model.candidates, default=1)
     settings["init"] = "auto" if model.init == "previous" else model.init
@@ -179,5 +179,5 @@ def fit(model: Any, points: Points, checkpoints: Checkpoints) -> int | None:
             resume = None
     if resume is None:
         model.fit(points, callback=observe)
-    listener.notice(describe_stop(model_of(model).record.solver_state))
+    listener.notice(describe_stop(base.model_of(model).record.solver_state))
     return resume.current.iteration if resume else None

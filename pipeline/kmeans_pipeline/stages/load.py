@@ -7,11 +7,9 @@ import kmeans_dask
 from kmeans_dask import Listener, fingerprint_files, format_of
 from kmeans_dask.defaults import DIALECT
 from kmeans_dask.errors import AbsentColumnError, DataError
-from kmeans_dask.io.filesystems import is_path
-from kmeans_dask.io.formats import condition_of, manifest_of
+from kmeans_dask.io import filesystems, formats, runs
 from kmeans_dask.io.manifest import Manifest
 from kmeans_dask.io.options import ReadOptions
-from kmeans_dask.io.runs import find_model
 from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.errors import JobError
 
@@ -28,8 +26,8 @@ class SilentListener(Listener):
 def list_input(job: Job) -> Manifest:
     """Return the manifest of the job's input files, with the rows that `where` chooses in them."""
     given = job.input
-    condition = condition_of(given.where, job.date)
-    manifest = manifest_of(given.path, given.format, given.version, condition)
+    condition = formats.condition_of(given.where, job.date)
+    manifest = formats.manifest_of(given.path, given.format, given.version, condition)
     # An incremental run reads nothing of its known files, unless their chosen rows move with time.
     if job.output.incremental and not (manifest.condition and manifest.condition.uses_date):
         return manifest
@@ -48,13 +46,13 @@ def input_digest(job: Job, manifest: Manifest, listener: Listener) -> str:
     digest = kmeans_dask.fingerprint_input(
         manifest,
         content=content,
-        others=[find_model(model) for model in models],
+        others=[runs.find_model(model) for model in models],
         listener=listener,
         **(companions if manifest.files else _settings(job, manifest)),
     )
     if not job.curate.exclude:
         return digest
-    theirs = manifest_of(job.curate.exclude.near)
+    theirs = formats.manifest_of(job.curate.exclude.near)
     own = theirs.digest(content) if theirs.files else fingerprint_files([theirs], content)
     return fingerprint_files([], content, [digest, own])
 
@@ -182,7 +180,7 @@ def _settings(job: Job, manifest: Manifest) -> dict[str, Any]:
 
 def reference_column(job: Job) -> list[str]:
     """Return the input's column of known labels, unless there is none or they are in a file."""
-    return [name] if (name := job.evaluate.reference) and not is_path(name) else []
+    return [name] if (name := job.evaluate.reference) and not filesystems.is_path(name) else []
 
 
 def preparation_of(job: Job) -> Any:

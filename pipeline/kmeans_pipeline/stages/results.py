@@ -7,16 +7,14 @@ from typing import Any
 import numpy as np
 from dask.utils import format_bytes
 
-import kmeans_dask
-from kmeans_dask import Points
+from kmeans_dask import Points, assess, export_labels, export_sample
 from kmeans_dask.analysis.curation import ColumnPriority
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.engine.points import on_workers
 from kmeans_dask.estimators.base import model_of
-from kmeans_dask.io.atomic import make_folder, new_file
+from kmeans_dask.io import atomic, filesystems
 from kmeans_dask.io.columns import Column, cells_at
 from kmeans_dask.io.exports import Export, check_is_free
-from kmeans_dask.io.filesystems import absolute
 from kmeans_dask.io.manifest import Manifest
 from kmeans_pipeline.config.schema import LAYOUT_KEYS, Job
 from kmeans_pipeline.errors import JobError
@@ -43,7 +41,7 @@ def label(job: Job, model: Any, points: Points, excluded: Any, labels: str) -> d
     `excluded` holds the open rows of `curate.exclude`, if any.
     """
     duplicates, sample, exclude = job.curate.duplicates, job.curate.sample, job.curate.exclude
-    metrics = kmeans_dask.assess(
+    metrics = assess(
         model,
         points,
         labels,
@@ -111,10 +109,10 @@ def export(job: Job, manifest: Manifest, points: Points, folder: Folder, journal
     if name := job.output.exported_name:
         layout = job.output.model_dump(include=LAYOUT_KEYS)
         with journal.stage("export"):
-            kmeans_dask.export_labels(labels, folder.of(name), data=exportable, **layout)
+            export_labels(labels, folder.of(name), data=exportable, **layout)
     if job.exports_sample:
         with journal.stage("sample"):
-            kmeans_dask.export_sample(labels, folder.of("sample.parquet"), exportable)
+            export_sample(labels, folder.of("sample.parquet"), exportable)
     if job.curate.export:
         from kmeans_dask.io.exports.kept import write_kept
 
@@ -158,9 +156,9 @@ def export_model(estimator: Any, out: str, **sql_options: Any) -> None:
         raise JobError(f"--{min(sql_options)} is for a .sql file. Leave it out.")
     if ending == ".sql" and "table" not in sql_options:
         raise JobError("A .sql file needs --table, the name of the table whose rows it labels.")
-    check_is_free(out := absolute(out))
-    make_folder(out.rpartition("/")[0], parents=True)
-    with new_file(out) as path, Path(path).open("wb") as file:
+    check_is_free(out := filesystems.absolute(out))
+    atomic.make_folder(out.rpartition("/")[0], parents=True)
+    with atomic.new_file(out) as path, Path(path).open("wb") as file:
         if ending == ".sql":
             file.write(f"{estimator.to_sql(**sql_options)}\n".encode())
         elif ending == ".onnx":

@@ -10,15 +10,8 @@ from kmeans_dask import defaults
 from kmeans_dask.backends.reference.arrays import Array, derive
 from kmeans_dask.engine.points import Points
 from kmeans_dask.errors import SettingError
-from kmeans_dask.estimators import checks
-from kmeans_dask.estimators.base import (
-    Clusterer,
-    FitPlan,
-    ModelAttribute,
-    adopt,
-    model_of,
-    open_like_fit,
-)
+from kmeans_dask.estimators import base, checks
+from kmeans_dask.estimators.base import Clusterer, FitPlan, ModelAttribute, model_of
 from kmeans_dask.model.assigners import Labels, NearestCentre
 from kmeans_dask.model.model import Model
 from kmeans_dask.model.transforms import Components, Encoding, Logarithm, Scaling, Whitening
@@ -362,7 +355,7 @@ class MiniBatchKMeans(KMeans):
         """
         if not self.__sklearn_is_fitted__():
             return self.fit(X, sample_weight=sample_weight)
-        model, points = model_of(self), open_like_fit(self, X, sample_weight)
+        model, points = model_of(self), base.open_like_fit(self, X, sample_weight)
         self._fit_settings(points.n_features)  # Checks the settings, which may have been changed.
         for name in self._changed_since_fit(model):
             points.listener.warning(f"A change of {name} has no effect on partial_fit. Call fit.")
@@ -378,7 +371,7 @@ class MiniBatchKMeans(KMeans):
         state = state.advance(centres, outcome.inertia, shift)
         state = replace(state, history=state.history[-_MOST_HISTORY:])
         record = replace(model.record, solver_state=state, total_weights=weights)
-        adopt(self, replace(model, assigner=assigner, record=record), points, outcome)
+        base.adopt(self, replace(model, assigner=assigner, record=record), points, outcome)
         return self
 
     def _fit_settings(self, n_features: int) -> FitSettings:

@@ -20,11 +20,6 @@ from kmeans_dask.backends.reference.arrays import Array, uniforms
 from kmeans_dask.engine.config import one_thread
 from kmeans_dask.model.assigners import EUCLIDEAN
 from kmeans_dask.model.transforms import Embedding, Linear
-from kmeans_dask.preprocessing.validation import (
-    MAX_WALKED_CLUSTERS,
-    ValidationGraph,
-    neighbour_matrix,
-)
 from kmeans_dask.settings import thread_pool
 from kmeans_dask.solvers.breathing import search
 from kmeans_dask.solvers.sampling import Sample
@@ -81,10 +76,9 @@ class LandmarkGraph:
         self._sample = sample
         self._backend = backend
         self._n_neighbours = min(_LANDMARK_NEIGHBOURS, len(landmarks))
+        index = backend.centre_index(landmarks)
         #: Each sampled row's nearest landmarks, and its squared distances to them.
-        self._nearest, self._costs = backend.centre_index(landmarks).nearest_few(
-            sample.rows, self._n_neighbours
-        )
+        self._nearest, self._costs = index.nearest_few(sample.rows, self._n_neighbours)
         self._weights = weights = sample.weights / sample.weights.max()
         #: The total weight of the rows that are nearest to each landmark. It is never zero.
         self._total_weights = np.bincount(self._nearest[:, 0], weights, len(landmarks)) + 1e-9
@@ -99,7 +93,7 @@ class LandmarkGraph:
         """
         codes = self._backend.landmark_weights(self._costs, bandwidth)
         codes *= np.sqrt(self._weights)[:, None]
-        matrix = neighbour_matrix(codes, self._nearest, len(self.landmarks))
+        matrix = _neighbour_matrix(codes, self._nearest, len(self.landmarks))
         links = matrix.T @ matrix
         return links - scipy.sparse.diags_array(links.diagonal())
 
@@ -157,7 +151,7 @@ class LandmarkGraph:
         yield _Candidate(_USUAL, np.eye(k)[single], single)  # It finds rare, separate clusters.
         for bandwidth in (_USUAL, _NARROW):
             yield self._spectral(bandwidth, self._sharp_spectrum(bandwidth, k + 1)[1][:, :k], seed)
-        if k <= MAX_WALKED_CLUSTERS:  # Only random walks show the gain of the last two.
+        if k <= _MAX_WALKED_CLUSTERS:  # Only random walks show the gain of the last two.
             # With its weak links kept, the graph separates arms that meet at a point.
             _, vectors = _spectrum(self._links_at(_WIDE).toarray(), _ARM_REGULARISATION, k)
             yield self._spectral(_WIDE, vectors, seed)
@@ -173,9 +167,8 @@ class LandmarkGraph:
         """
         if (bandwidth, count) not in self._spectra:
             links = self._usual_links if bandwidth == _USUAL else self._links_at(bandwidth)
-            self._spectra[bandwidth, count] = _spectrum(
-                np.square(links.toarray()), _REGULARISATION, count
-            )
+            squared = np.square(links.toarray())
+            self._spectra[bandwidth, count] = _spectrum(squared, _REGULARISATION, count)
         return self._spectra[bandwidth, count]
 
     def _separations(self) -> Array:
@@ -193,10 +186,8 @@ class LandmarkGraph:
     def _spectral(self, bandwidth: float, eigenvectors: Array, seed: int) -> _Candidate:
         """Return the candidate that clusters the landmarks by k-means on their eigenvectors."""
         vectors = _canonical_basis(eigenvectors, seed)
-        embedded = self._embedded_landmarks(vectors)
-        centres = search(
-            [embedded], embedded, vectors.shape[1], EUCLIDEAN, self._backend, seed, _EFFORT
-        )
+        embedded, k = self._embedded_landmarks(vectors), vectors.shape[1]
+        centres = search([embedded], embedded, k, EUCLIDEAN, self._backend, seed, _EFFORT)
         groups = self._backend.centre_index(centres).nearest(embedded.rows)
         return _Candidate(bandwidth, vectors, groups)
 
@@ -286,3 +277,101 @@ def _genie(edges: Array, weights: Array, k: int, max_gini: float) -> Array:
         groups[groups == joins], unused[edge] = stays, False
         sizes[stays], sizes[joins] = sizes[stays] + sizes[joins], np.inf
     return np.unique(groups, return_inverse=True)[1]
+
+
+# The one score by which clusterings of a sample are compared
+#
+# Candidates are fitted to the graph of landmarks, so on that graph they look better than k-means
+# even in pure noise. They are scored on a nearest-neighbour graph of rows, to which none was
+# fitted. The constants were fitted together, on the development sets in docs/kernels.md.
+
+#: Of 7, 10, 15 and 30 neighbours, 15 gave the cuts that best told shapes from overlapping blobs.
+_NEIGHBOURS = 15
+#: A link of the typical local length keeps e⁻³ of its strength. With a weaker decay, a thinly
+#: populated cluster beside a dense one is not detected.
+_SHARPNESS = 3
+#: The steps of a random walk. Walks of 16 steps mistook chance gaps in a thin arm for borders.
+_WALK_STEPS = 64
+#: Random walks take time and memory for each cluster, so they tell at most this many apart.
+_MAX_WALKED_CLUSTERS = 16
+#: The cost of small clusters. At a third of this, groups of outliers took clusters. At 2.5 times
+#: this, true clusters of 1% of the rows were lost.
+_SMALL_CLUSTER_COST = 0.005
+#: The weight of the chance that two rows share a cluster. At 6, outliers and the tails of blobs
+#: were split off. At 10, rare clusters were lost.
+_BALANCE = 8
+
+
+def _neighbour_matrix(values: Array, neighbours: Array, n_columns: int) -> Any:
+    """Return a CSR matrix that has `values[i, j]` in row i and column `neighbours[i, j]`."""
+    starts = np.arange(0, values.size + 1, values.shape[1])
+    shape = (len(values), n_columns)
+    return scipy.sparse.csr_array((values.ravel(), neighbours.ravel(), starts), shape)
+
+
+class ValidationGraph:
+    """A nearest-neighbour graph of distinct sampled rows, on which clusterings are scored.
+
+    `cells` is the number of each row's nearest landmark.
+    """
+
+    def __init__(self, sample: Sample, cells: Array, backend: Backend) -> None:
+        rows, tiny = sample.rows, np.finfo(float).tiny
+        index = backend.centre_index(rows.astype(np.float64))
+        found = index.nearest_few(rows, min(_NEIGHBOURS + 1, len(rows)))
+        neighbours, costs = (values[:, 1:] for values in found)  # The nearest is the row itself.
+        # Local scaling (Zelnik-Manor and Perona, 2004) treats regions of any density alike. Where
+        # rows are sparser than usual, links are weakened, so that noise does not join clusters.
+        scale = np.sqrt(costs.mean(axis=1))
+        typical = np.maximum(scale[:, None] * scale[neighbours], tiny)
+        usual = np.median(typical)
+        closeness = backend.decay(_SHARPNESS * costs / typical)
+        affinities = closeness * usual / np.maximum(typical, usual)
+        # A link has the smaller of its two rows' weights, so a repeated row counts for more only
+        # where its neighbours are repeated too.
+        self._weights = sample.weights / sample.weights.max()
+        strengths = np.minimum(self._weights[:, None], self._weights[neighbours]) * affinities
+        self._neighbours, self._cut_strengths = neighbours, strengths * affinities
+        links = _neighbour_matrix(strengths, neighbours, len(rows))
+        links += links.T
+        self._degrees = np.maximum(links.sum(axis=1), tiny)
+        self._transitions = (scipy.sparse.diags_array(1 / self._degrees) @ links).astype(np.float32)
+        #: The borders between landmarks follow no gaps, so this is what a cut costs by chance.
+        self._chance_cut = self._cut(cells)
+
+    def score(self, labels: Array, k: int, handicap: float = 1) -> float:
+        """Return the score of labels from 0 to k - 1. Lower is better.
+
+        It is a geometric mean of two measures of separation. The cut is low if empty gaps separate
+        the clusters. The escape probability counts twice, and is also low for long clusters that
+        meet at a point. Unequal sizes raise the score, since a few rows are easy to cut off.
+
+        `handicap` multiplies both measures, for labels that could follow chance gaps in the rows.
+        """
+        fractions = np.bincount(labels, self._weights, k) / self._weights.sum()
+        # Scattered rows have weak links, so as a cluster they count as smaller than compact ones.
+        sizes = np.sqrt(fractions * np.bincount(labels, self._degrees, k) / self._degrees.sum())
+        # Sorting gives the same clusters the same bits under any numbering.
+        fractions, sizes = np.sort([fractions, sizes])
+        # The term is 0 for equal sizes. It decides between clusterings that cut no links at all.
+        smallness = -(k - 1) * np.log(k * np.maximum(sizes, 1e-9)).mean()
+        floor = _SMALL_CLUSTER_COST * self._chance_cut**2 * max(smallness, 0)
+        cut, escape = handicap * np.array([self._cut(labels), self._escape(labels, k)]) + floor
+        return float(np.cbrt(cut * escape**2) * np.exp(_BALANCE * np.square(fractions).sum()))
+
+    def _cut(self, labels: Array) -> float:
+        """Return the fraction of link strength between clusters, with short links stressed."""
+        is_cut = labels[:, None] != labels[self._neighbours]
+        return self._cut_strengths[is_cut].sum() / (self._cut_strengths.sum() or 1)
+
+    def _escape(self, labels: Array, k: int) -> float:
+        """Return the chance that a long random walk ends in another cluster, as a mean of all k."""
+        # Past the limit, clusters share columns. Few of those that share one are neighbours.
+        columns = labels % _MAX_WALKED_CLUSTERS
+        ends_in = np.eye(min(k, _MAX_WALKED_CLUSTERS), dtype=np.float32)[columns]
+        for _ in range(_WALK_STEPS):
+            ends_in = self._transitions @ ends_in
+        ends_in[np.arange(len(labels)), columns] = 0
+        leaves = np.bincount(labels, self._degrees * ends_in.sum(axis=1), k)
+        volumes = np.bincount(labels, self._degrees, k)
+        return np.divide(leaves, volumes, out=np.ones(k), where=volumes > 0).mean()

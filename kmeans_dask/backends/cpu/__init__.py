@@ -10,8 +10,7 @@ rechecked in float64. Each module imports only from those above it:
     tiles            the filters' inner loops
     filters          the four filters, their error bounds, and the choice between them
     codebook         the centres, grouped and packed for a filter
-    batch            the steps of a nearest-centre search on about a thousand rows
-    transposed       the float32 filter for few features and few centres
+    batch            the steps of a search on about a thousand rows, and the transposed filter
     strategies       Hamerly's, Yinyang's and Elkan's bounds, which skip rows and groups of centres
     neighbours       k-nearest, radius and inverted-list searches, and the search on samples
     backend          the classes that implement `backends.interface`

@@ -23,8 +23,8 @@ against the group with the nearest mean, which gives a centre c and an upper bou
 every centre of another group is at least G from c, then each is at least G - u from x. The group is
 skipped if G - u > u.
 
-With few features and few centres, `EXHAUSTIVE` and `HAMERLY` first give their rows to the filter in
-`transposed.py`.
+With few features and few centres, `EXHAUSTIVE` and `HAMERLY` first give their rows to the
+transposed filter in `batch.py`.
 """
 
 from typing import NamedTuple
@@ -32,14 +32,13 @@ from typing import NamedTuple
 import numpy as np
 
 from kmeans_dask.backends.cpu import batch as steps
-from kmeans_dask.backends.cpu.batch import Batch
+from kmeans_dask.backends.cpu.batch import Batch, label_most
 from kmeans_dask.backends.cpu.codebook import CodebookLayout
 from kmeans_dask.backends.cpu.compiler import compiled, inner
 from kmeans_dask.backends.cpu.filters import DOWN, MOST_UNFILTERED, UP, smaller
 from kmeans_dask.backends.cpu.rows import RawRows, some_rows
 from kmeans_dask.backends.cpu.simd import flagged, replaced
 from kmeans_dask.backends.cpu.tiles import Codebook
-from kmeans_dask.backends.cpu.transposed import label_most
 from kmeans_dask.backends.reference.arrays import Array, ceil_div
 from kmeans_dask.backends.reference.sums import ClusterSums
 

@@ -46,7 +46,7 @@ class Codebook(NamedTuple):
     origin: Array  #: The filter works on (x - origin) × scale.
     scale: float
     filter: int  #: `FLOAT32`, `PCA`, `INT16` or `INT8`.
-    is_transposed: bool  #: Whether rows first go through `transposed.py`.
+    is_transposed: bool  #: Whether rows first go through the transposed filter.
     error: float  #: The filter's relative error bound, ε.
     underflow: float  #: The filter's absolute error bound, δ.
     basis: Array  #: The PCA filter's components, as panels.

@@ -1,4 +1,4 @@
-# docker build -t kmeans-dask:0.2.0 --build-arg EXTRAS=s3,geo .
+# docker build -t kmeans-dask:0.3.0 --build-arg EXTRAS=s3,geo .
 FROM python:3.13-slim
 
 ARG EXTRAS=s3

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from .preprocessing.prepare import Prepare
 
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 #: The module of each public name, read from the imports above.

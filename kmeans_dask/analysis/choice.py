@@ -2,7 +2,7 @@
 
 `choose_k` finds centres for every candidate k on one coreset, and scores them. It then counts the
 groups that the data supports, and turns that count into one of the candidates, with the reason in
-words. docs/quality.md describes the method and its accuracy. Groups are counted in two ways.
+words. docs/methods.md describes the method. Groups are counted in two ways.
 
 `convex_grouping` takes the k-means clusters of every candidate k, and finds the most groups that
 density dips separate (see dips.py).

@@ -160,8 +160,9 @@ def assess(
         weights, means = sums.weights(), backend.means(sums, assigner.centres)
         sample, n_rows = scores.sample_of(points, k, random_state).features, int(sums.counts.sum())
         space: dict[str, Any] = {"score_space": fitted.score_space}
+        radii = np.ones(k)  # Without a kernel, no cluster can surround another.
         if fitted.has_kernel:
-            space["input_scores"] = scores.input_scores(raw, fitted, n_rows, random_state)
+            space["input_scores"], radii = scores.input_scores(raw, fitted, n_rows, random_state)
 
         # Curate. Scratch files go beside the labels, where all the workers can reach them.
         parent = config.local_folder() if labels is None else absolute(labels).rpartition("/")[0]
@@ -227,7 +228,7 @@ def assess(
             input_means = backend.means(found["input_sums"], fitted.prototypes)
         else:
             input_means = fitted.in_input_units(means)
-        _describe(metrics, fitted, input_means, weights, moments)
+        _describe(metrics, fitted, input_means, radii, moments)
     if removed:
         *each, n_removed = found["removed"].tolist()
         counts = dict(zip(removed, each, strict=True)) | {"n_kept": raw.n_rows - n_removed} | counts
@@ -246,22 +247,24 @@ _MOST_NAMED_COLUMNS, _LEAST_CONTRAST = 3, 0.5
 _LEAST_DIFFERENCE = 0.2
 #: A mean is "very" high or low only from this many standard deviations, as in the report's colours.
 _LARGE_CONTRAST = 1.5
+#: Clusters with one mean count as surrounding each other if their radii differ by this factor.
+#: Parallel lines and interlocked spirals have equal radii, and the radii of rings differ by more.
+_LEAST_RADIUS_RATIO = 1.2
 #: A category appears in a cluster's name only if most of the cluster's rows have it.
 _LEAST_CATEGORY_FRACTION = 0.5
 
 
-def _describe(
-    metrics: dict[str, Any], model: Model, means: Array, weights: Array, moments: Moments
-) -> None:
+def _describe(metrics: Any, model: Model, means: Array, radii: Array, moments: Moments) -> None:
     """Add to `metrics` each cluster's `name` and `mean`, and the statistics of the `columns`.
 
-    `means` are the clusters' means in the input's units, and `weights` their total weights.
-    `moments` are the column statistics of all the rows. A cluster of weight zero is named "empty".
+    `means` are the clusters' means in the input's units, and `radii` their rows' mean distances
+    from them. `moments` are the column statistics of all the rows.
     """
     deviations = np.sqrt(moments.variance)
-    names = _names_of(model, means, moments.mean, deviations)
-    for cluster, name, mean, weight in zip(metrics["clusters"], names, means, weights, strict=True):
-        cluster.update(name=name if weight else "empty", mean=mean.tolist() if weight else None)
+    names = _names_of(model, means, radii, moments.mean, deviations)
+    for cluster, name, mean in zip(metrics["clusters"], names, means, strict=True):
+        is_empty = cluster["spread"] is None
+        cluster.update(name="empty" if is_empty else name, mean=None if is_empty else mean.tolist())
     facts = moments.mean.tolist(), deviations.tolist(), model.is_category.tolist()
     metrics["columns"] = [
         {"name": name, "mean": mean, "spread": deviation, "is_share": is_category}
@@ -269,17 +272,16 @@ def _describe(
     ]
 
 
-def _names_of(model: Model, means: Array, overall: Array, deviations: Array) -> list[str]:
+def _names_of(model: Model, means: Array, radii: Array, overall: Array, stds: Array) -> list[str]:
     """Name each cluster after the columns in which its mean differs most from the `overall` mean.
 
     A name lists its columns in the input's order, so that it changes little from run to run. If two
     clusters would get the same name, each name also says how they differ most.
 
-    `deviations` has each column's standard deviation, in which the differences are measured.
+    `stds` has each column's standard deviation, in which the differences are measured.
     """
     columns = [f"column {name}" if name.isdecimal() else name for name in model.column_names]
-    is_category, units = model.is_category, np.where(deviations > 0, deviations, np.inf)
-    contrasts = (means - overall) / units
+    is_category, contrasts = model.is_category, (means - overall) / np.where(stds > 0, stds, np.inf)
     is_minor = is_category & ((means < _LEAST_CATEGORY_FRACTION) | (contrasts < 0))
     strengths = np.where(is_minor, 0, np.abs(contrasts))
     strongest = np.argsort(-strengths, axis=1, kind="stable")[:, :_MOST_NAMED_COLUMNS]
@@ -293,11 +295,10 @@ def _names_of(model: Model, means: Array, overall: Array, deviations: Array) -> 
     for group in (group for group in with_same_name.values() if len(group) > 1):
         differences = contrasts[group] - contrasts[group].mean(axis=0)
         differences[:, [j for j in phrases[group[0]] if j >= 0 and is_category[j]]] = 0
-        if model.has_kernel and np.abs(differences).max() < _LEAST_DIFFERENCE:
-            # Clusters with one mean surround each other. A prototype is a real row of its cluster.
-            radii = np.linalg.norm((model.prototypes[group] - means[group]) / units, axis=1)
+        is_concentric = np.abs(differences).max() < _LEAST_DIFFERENCE
+        if is_concentric and radii[group].max() > _LEAST_RADIUS_RATIO * radii[group].min():
             places = ["inner", *["middle"] * (len(group) - 2), "outer"]
-            for i, place in zip(radii.argsort(), places, strict=True):
+            for i, place in zip(radii[group].argsort(), places, strict=True):
                 phrases[group[i]][-1] = place
         for cluster, difference in zip(group, differences, strict=True):
             j, own = np.abs(difference).argmax(), phrases[cluster]

@@ -397,8 +397,8 @@ def sample_silhouette(
 _KERNEL_BLOCK_VALUES = 2**20
 
 
-def input_scores(raw: Points, model: Model, n_rows: int, seed: int) -> dict[str, Any]:
-    """Return a kernel model's scores on the rows as they are before its kernel.
+def input_scores(raw: Points, model: Model, n_rows: int, seed: int) -> tuple[Scores, Array]:
+    """Return a kernel model's scores on the rows before its kernel, and its clusters' radii there.
 
     A kernel's features are made to set its clusters apart, so scores on those features run high.
     The cache holds the features and not the rows, so these scores come from a sample. `n_rows` is
@@ -421,7 +421,8 @@ def input_scores(raw: Points, model: Model, n_rows: int, seed: int) -> dict[str,
     few, metric = slice(sample_sizes.score_rows(k, raw.n_features)), assigners.EUCLIDEAN
     silhouette = sample_silhouette(sample.take(few), metric, labels[few], k, n_rows, backend)
     cut_ratio = _cut_ratio(sample.rows[:_GRAPH_ROWS], labels[:_GRAPH_ROWS], k, backend)
-    return scores | silhouette | {"cut_ratio": cut_ratio, "sample_rows": len(labels)}
+    others = {"cut_ratio": cut_ratio, "sample_rows": len(labels)}
+    return scores | silhouette | others, distances / np.where(weights > 0, weights, 1)
 
 
 #: The rows and neighbours of the graph for `_cut_ratio`, which takes under a second to build. Ten
@@ -435,9 +436,10 @@ def _cut_ratio(rows: Array, labels: Array, k: int, backend: Backend) -> float | 
     It is near 0 for clusters of any shape that gaps separate. A random partition gives each row to
     the nearest of k random rows. The ratio is None if those separate no neighbours.
     """
-    index = backend.centre_index(rows.astype(np.float64))
+    rows, first = np.unique(rows.astype(np.float64), axis=0, return_index=True)  # No copies.
+    index, labels = backend.centre_index(rows), labels[first]
     neighbours, _ = index.nearest_few(rows, min(_GRAPH_NEIGHBOURS + 1, len(rows)))
     draws = np.random.default_rng(0).integers(len(rows), size=(_RANDOM_PARTITIONS, k))
-    others = [backend.centre_index(rows[draw].astype(np.float64)).nearest(rows) for draw in draws]
+    others = [backend.centre_index(rows[draw]).nearest(rows) for draw in draws]
     ours, *theirs = ((cells[neighbours] != cells[:, None]).sum() for cells in (labels, *others))
     return float(ours / np.mean(theirs)) if any(theirs) else None

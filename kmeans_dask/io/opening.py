@@ -62,7 +62,7 @@ def open_dataset(
         if source.shape != part.shape:
             raise DataError(
                 f"{source.name} has shape {source.shape}, but the rows of {part.name} have shape "
-                f"{part.shape}. The {role} need one number per row."
+                f"{part.shape}. `{role}` needs one number per row."
             )
     if format_.is_table:
         coded = {name: columns.column(name) for name in options.categories}

@@ -292,7 +292,8 @@ def is_bfloat16(dtype: np.dtype[Any]) -> bool:
 def check_numbers(dtype: Any, name: str) -> None:
     """Raise unless the dtype is boolean, integer or floating. `name` is the array's name."""
     if np.dtype(dtype).kind not in "biuf" and not is_bfloat16(dtype):
-        raise DataError(f"{name} holds {dtype} values. Only real numbers can be clustered.")
+        rule = "Only real numbers can be clustered, or be an array of weights or known labels"
+        raise DataError(f"{name} holds {dtype} values. {rule}.")
 
 
 def regular_blocks(shape: tuple[int, ...], unit: tuple[int, ...], rows: int) -> BlockSizes:

@@ -283,7 +283,7 @@ def _genie(edges: Array, weights: Array, k: int, max_gini: float) -> Array:
 #
 # Candidates are fitted to the graph of landmarks, so on that graph they look better than k-means
 # even in pure noise. They are scored on a nearest-neighbour graph of rows, to which none was
-# fitted. The constants were fitted together, on the development sets in docs/kernels.md.
+# fitted. The constants were fitted together, on the development sets in docs/accuracy.md.
 
 #: Of 7, 10, 15 and 30 neighbours, 15 gave the cuts that best told shapes from overlapping blobs.
 _NEIGHBOURS = 15

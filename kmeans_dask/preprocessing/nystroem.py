@@ -206,6 +206,6 @@ def _warn_of_dominant_column(points: Points, rows: Array) -> None:
     if variances[widest] > _DOMINANCE**2 * others > 0:
         points.listener.warning(
             f"Column {names[widest] if names else widest!r} varies "
-            f"{np.sqrt(variances[widest] / others):,.0f} times as much as the others together, so "
+            f"{np.sqrt(variances[widest] / others):,.3g} times as much as the others together, so "
             "the clusters depend almost only on it. Consider `scale: standard`."
         )

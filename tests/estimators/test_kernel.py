@@ -232,3 +232,16 @@ def test_without_a_kernel_there_is_one_space():
     found = evaluate(KMeans(3).fit(EIGHT), EIGHT)
     assert found["score_space"] == "features"
     assert "input_scores" not in found
+
+
+def test_only_clusters_of_clearly_different_widths_are_named_inner_and_outer():
+    along, side = np.random.default_rng(0).uniform(-1, 1, 3000), np.arange(3000) % 2
+    rows = np.column_stack([along + 0.06 * side, along - 0.06 * side])
+    found = evaluate(KernelKMeans(2).fit(rows), rows)
+    assert [cluster["name"] for cluster in found["clusters"]] == ["near average"] * 2
+
+
+def test_gaps_between_whole_numbers_do_not_lower_the_cut_ratio():
+    rows = np.round(np.random.default_rng(3).normal(size=(4000, 2)) * 1.3)
+    found = evaluate(KernelKMeans(2, kernel="rbf").fit(rows), rows)
+    assert found["input_scores"]["cut_ratio"] > 0.5

@@ -318,3 +318,14 @@ def test_numbers_keep_the_digits_that_tell_them_apart():
     assert apart([0.3, 0.300012, None]) == ["0.3", "0.30001", "–"]
     assert apart([1.7e9, 1.7e9 + 60]) == ["1,700,000,000", "1,700,000,060"]
     assert apart([123456.0, 2.5e6]) == ["123,456", "2.5M"]
+
+
+def test_known_labels_are_shown_in_full_or_by_a_row_that_has_them(tmp_path):
+    table = pd.DataFrame({"x": [0.5, 1.5, 9.5, 9.7], "day": [20240101, None, 20240102, 20240102]})
+    table.to_parquet(tmp_path / "t.parquet")
+    cli("ingest", tmp_path / "t.parquet", tmp_path / "t.zarr", "--columns=x", "--reference=day")
+    expected = {"t.parquet": ["20240101", "20240102"], "t.zarr": ["as in row 0", "as in row 2"]}
+    for name, labels in expected.items():
+        sections = {"evaluate": {"reference": "day"}, "input": {"columns": ["x"]}}
+        clusters = run(write_job(tmp_path, name, **sections)).read("metrics.json")["clusters"]
+        assert sorted(cluster["commonest_label"] for cluster in clusters) == labels

@@ -21,6 +21,8 @@ from kmeans_pipeline.errors import JobError
 from kmeans_pipeline.runs.files import Folder, Journal
 from kmeans_pipeline.stages.load import reference_column, table_columns
 
+#: `ingest` stores known labels as hashes of 52 bits, nearly all of which are above this.
+_LEAST_HASH = 2**36
 #: The most characters of an example's cell: a long title, or the start of a document.
 _MOST_CHARACTERS = 200
 
@@ -60,10 +62,15 @@ def label(job: Job, model: Any, points: Points, excluded: Any, labels: str) -> d
     return metrics
 
 
+def _float_text(value: float) -> str:
+    """Return a whole number in full, because it may be an id or a date, and others briefly."""
+    return f"{value:.16g}" if value.is_integer() else f"{value:.6g}"
+
+
 def _texts(column: Column, rows: Array, most: int | None = None) -> dict[int, str]:
     """Return the cells of some rows as text, by row. With `most`, long cells are shortened."""
     cells = cells_at(column, rows).to_pylist()
-    cells = (f"{c:.6g}" if most and isinstance(c, float) else c for c in cells)
+    cells = (_float_text(c) if most and isinstance(c, float) else c for c in cells)
     found = ("" if cell is None else str(cell) for cell in cells)
     short = (f"{text[: most - 1]}…" if most and len(text) > most else text for text in found)
     return dict(zip(rows.tolist(), short, strict=True))
@@ -76,7 +83,9 @@ def _name_known_labels(job: Job, points: Points, clusters: list[dict[str, Any]])
     for name in reference_column(job):
         texts = _texts(points.dataset.column(name), rows, _MOST_CHARACTERS)
     for cluster, row in zip(clusters, rows, strict=True):
-        cluster["commonest_label"] = texts.get(row, f"{cluster.pop('commonest_label_code'):.15g}")
+        text = texts.get(row, _float_text(code := cluster.pop("commonest_label_code")))
+        is_hash = code > _LEAST_HASH and text == _float_text(code)
+        cluster["commonest_label"] = f"as in row {row}" if is_hash else text
 
 
 def _add_examples(job: Job, points: Points, metrics: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ from kmeans_pipeline import run_job
 from surface import INTERNAL
 
 INTRODUCTION = """\
-# Reference
+# Reference: the Python API
 
 Every name that `kmeans_dask` exports, and `kmeans_pipeline.run_job`, from their docstrings.
 `make docs` writes this page.
@@ -35,9 +35,23 @@ def methods_of(kind):
     }
 
 
+def without_entries_of_k_means(text):
+    """Parameters and attributes that read exactly as those of `KMeans` are only named."""
+    entry = r"(?m)^\w+ : .*\n(?:    .*\n)+"
+    known = re.findall(entry, inspect.getdoc(kmeans_dask.KMeans))
+
+    def shortened(run):
+        names = (found.split()[0] for found in re.findall(entry, run[0]))
+        return f"{', '.join(names)}\n    As in KMeans.\n"
+
+    return re.sub(f"(?m)(?:^(?:{'|'.join(map(re.escape, known))})(?!    ))+", shortened, text)
+
+
 def text_of(thing):
     """The sections of a numpydoc docstring keep their layout."""
     text = inspect.getdoc(thing) or ""
+    if inspect.isclass(thing) and thing is not kmeans_dask.KMeans:
+        text = without_entries_of_k_means(text)
     section = re.search(r"(?m)^[A-Z][\w ]+\n-{3,}$", text)
     return f"{text[: section.start()]}```text\n{text[section.start() :]}\n```" if section else text
 

@@ -22,27 +22,24 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import scipy.sparse
 import scipy.spatial
 from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
 from sklearn.base import clone
 
 from kmeans_dask import defaults
 from kmeans_dask.analysis import dips
-from kmeans_dask.analysis.dips import CLEAR_DEPTH, Edge, Separation, TiedSample, spanning_tree
+from kmeans_dask.analysis.dips import CLEAR_DEPTH, Separation, TiedSample, spanning_tree
 from kmeans_dask.analysis.scores import sample_of, silhouettes
-from kmeans_dask.backends.interface import Backend
-from kmeans_dask.backends.reference.arrays import Array, derive
-from kmeans_dask.backends.reference.rows import dense
+from kmeans_dask.backends import Array, Backend, dense, derive
 from kmeans_dask.engine.memory import MemoryEstimate
 from kmeans_dask.engine.points import Points
 from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import checks, kernel, kmeans
 from kmeans_dask.estimators.base import Clusterer, open_for_fit, plan_of
 from kmeans_dask.model.assigners import EUCLIDEAN, Metric, NearestCentre
+from kmeans_dask.preprocessing.adaptive import Edge, neighbour_matrix
 from kmeans_dask.preprocessing.plan import FeaturePlan
-from kmeans_dask.solvers import breathing, sample_fit, sample_sizes
-from kmeans_dask.solvers.assignment import SumCosts
+from kmeans_dask.solvers import assignment, breathing, sample_fit, sample_sizes
 from kmeans_dask.solvers.coreset import build_coreset, coreset_draws
 from kmeans_dask.solvers.sampling import Draw, Sample, draw, score_draw
 from kmeans_dask.solvers.statistics import column_statistics
@@ -241,7 +238,9 @@ def _fit_candidates(
     points.executor.require(breathing.breathing_memory(most, n_rows, points.workload, _EFFORT))
     coreset = build_coreset(points, metric, most, coreset_seed)
     centres = _breathe(ks, coreset, metric, seed, points.backend)
-    costs = points.run_together(*(SumCosts(NearestCentre(centres[k], metric)) for k in ks))
+    costs = points.run_together(
+        *(assignment.SumCosts(NearestCentre(centres[k], metric)) for k in ks)
+    )
     scores = _silhouettes_for(centres, sample_of(points, most, seed).features, metric, raw.backend)
     table = [
         {"n_clusters": k, "inertia": float(cost.inertia), "silhouette": scores[k]}
@@ -267,8 +266,7 @@ def _breathe(ks: list[int], sample: Sample, metric: Metric, seed: int, backend: 
     for k in reversed(ks):
         breathing.shrink(fit, k)
         fit = breathing.improve(fit, derive(seed, "breathe", k), _EFFORT)
-        fit.iterate(_ITERATIONS)
-        found[k] = fit.centres
+        found[k] = fit.iterate(_ITERATIONS)
     return {k: found[k] for k in ks}
 
 
@@ -366,8 +364,8 @@ _LEAST_JUMP = 1.75
 def _coarser_counts(lengths: Iterable[float]) -> tuple[int, ...]:
     """Return the smaller numbers of groups into which some groups clearly combine.
 
-    `lengths` are the edges of the groups' minimum spanning tree. A number n is returned if the n -
-    1 longest edges are all much longer than the rest.
+    `lengths` are the edges of the groups' minimum spanning tree. A number n is returned if the
+    n - 1 longest edges are all much longer than the rest.
     """
     pairs = itertools.pairwise(sorted(lengths, reverse=True))
     return tuple(count for count, (cut, kept) in enumerate(pairs, 2) if cut >= _LEAST_JUMP * kept)
@@ -524,11 +522,8 @@ class _NeighbourGraph:
 
     def _adjacency(self, count: int) -> Any:
         """Return the distances to each row's `count` nearest neighbours, as a CSR matrix."""
-        n_rows = len(self._indices)
-        starts = np.arange(0, n_rows * count + 1, count, dtype=np.int32)
-        neighbours = self._indices[:, :count].astype(np.int32).ravel()
-        lengths = self._distances[:, :count].flatten()
-        return scipy.sparse.csr_array((lengths, neighbours, starts), (n_rows, n_rows))
+        distances, neighbours = self._distances[:, :count], self._indices[:, :count]
+        return neighbour_matrix(distances, neighbours, len(neighbours))
 
     def _reachability_tree(self, m: int) -> list[Edge]:
         """Return a minimum spanning tree by mutual reachability distance, shortest edge first.
@@ -552,16 +547,14 @@ class _NeighbourGraph:
         members = {row: [row] for row in range(len(components))}
         merges = []  # The clarity and the radius of each merge of components that are large enough.
         for radius, a, b in self._reachability_tree(m):
-            large, small = members[components[a]], members[components[b]]
+            ends = members[components[a]], members[components[b]]
+            large, small = sorted(ends, key=len, reverse=True)
             if large is small:
                 continue
-            if len(large) < len(small):
-                large, small = small, large
             if len(small) > 2 * m:
                 clarity = min(self._clarity(rows, components, radius, m) for rows in (large, small))
                 merges.append((clarity, radius))
-            for row in members.pop(small[0]):
-                components[row] = large[0]
+            components[members.pop(small[0])] = large[0]
             large += small
         if not (borders := [(clarity, radius) for clarity, radius in merges if clarity >= 1]):
             return Grouping(1, max((clarity for clarity, _ in merges), default=0.0))

@@ -11,8 +11,8 @@ import contextlib
 import functools
 import itertools
 import math
-import operator
 import uuid
+from bisect import bisect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -321,12 +321,12 @@ def _cost_threshold(threshold: float, metric: Metric) -> float:
 
     The result is the largest cost whose distance, after rounding, is at most `threshold`.
     """
-    low, high = 0, int(np.float64(math.inf).view(np.int64))  # Floats sort as their bits do.
-    while high - low > 1:
-        middle = (low + high) // 2
-        distance = metric.as_distance(metric.scaled(np.array([middle]).view(np.float64)))[0]
-        low, high = (middle, high) if distance <= threshold else (low, middle)
-    return float(np.int64(low).view(np.float64))
+
+    def distance_at(bits: int) -> float:
+        return metric.as_distance(metric.scaled(np.array([bits]).view(np.float64)))[0]
+
+    all_costs = range(np.float64(math.inf).view(np.int64))  # Floats sort as their bits do.
+    return float(np.int64(bisect(all_costs, threshold, key=distance_at) - 1).view(np.float64))
 
 
 def _best_of_each(found: Iterable[Array], field: str = "other") -> Array:
@@ -403,16 +403,15 @@ def _lazy_duplicates(points: Points, model: Model, search: Search, parent: str) 
         return graph[key].ref()
 
     # The model is in one node of the graph, so that it is not copied into every task.
-    reading = Reader(dataset, comparer.backend), model.transforms, tuple(supplied)
-    writer = functools.partial(_shuffle_blocks, regroup, reading)
-    graph[f"model-{name}"] = node = DataNode(f"model-{name}", writer)
+    steps = Reader(dataset, comparer.backend), tuple(supplied), model.transforms, regroup
+    graph[f"model-{name}"] = node = DataNode(f"model-{name}", steps)
     folder = add(f"scratch-{name}", shuffle.make_scratch, parent)
     step, written = max(1, len(blocks) * regroup.run_bytes // n_bytes), []
     for start in range(0, len(blocks), step):
         numbers = range(start, min(start + step, len(blocks)))
         arrays = (of_role[number] for number in numbers for of_role in supplied.values())
         arguments = folder, blocks[start : start + step], *arrays
-        written.append(add((f"write-{name}", start), operator.call, node.ref(), *arguments))
+        written.append(add((f"write-{name}", start), _shuffle_blocks, node.ref(), *arguments))
     runs = add(f"runs-{name}", _chained, *written)
     buckets = range(regroup.n_buckets)
     found = [add((f"compare-{name}", i), _duplicates_of_bucket, comparer, i, runs) for i in buckets]
@@ -422,19 +421,19 @@ def _lazy_duplicates(points: Points, model: Model, search: Search, parent: str) 
     return da.Array(graph, name, sizes, meta=np.empty((0,) * len(sizes), np.int64))
 
 
-#: A reader, the transforms to apply, and the roles of the sources whose blocks Dask passes in.
-_Reading = tuple[Reader, Transforms, tuple[str, ...]]
+#: A reader, the roles of the sources whose blocks Dask passes in, the transforms, and the shuffle.
+_Steps = tuple[Reader, tuple[str, ...], Transforms, Regroup]
 
 
 def _shuffle_blocks(
-    regroup: Regroup, reading: _Reading, folder: str, blocks: list[source.Region], *supplied: Array
+    steps: _Steps, folder: str, blocks: list[source.Region], *supplied: Array
 ) -> list[RunFile]:
     """Transform the rows of some blocks, and write them by cluster to scratch files in `folder`.
 
     `supplied` has the arrays that Dask passes in: one for each role of the first block, then of the
     second, and so on.
     """
-    reader, transforms, roles = reading
+    reader, roles, transforms, regroup = steps
     workspace, arrays = Workspace(reader.backend), iter(supplied)
     writer = replace(regroup, folder=folder).start(workspace)
     for region in blocks:

@@ -18,36 +18,17 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import xlogy
 
-from kmeans_dask.backends.interface import Backend
-from kmeans_dask.backends.reference.arrays import Array, derive, uniforms
+from kmeans_dask.backends import Array, Backend, derive
 from kmeans_dask.backends.reference.rows import column_of, dense
 from kmeans_dask.model.assigners import Metric
-from kmeans_dask.solvers.sampling import Sample
-
-
-class Edge(NamedTuple):
-    """An edge of a graph, between the points numbered `a` and `b`. Edges sort by length."""
-
-    length: float
-    a: int
-    b: int
+from kmeans_dask.preprocessing.adaptive import Edge, tree_edges
+from kmeans_dask.solvers.sampling import Sample, positions_by_label
 
 
 def spanning_tree(points: Array, backend: Backend) -> list[Edge]:
-    """Return the Euclidean minimum spanning tree of the points, shortest edge first.
-
-    This is Prim's algorithm, which needs no full matrix of distances.
-    """
-    to_tree, parents = np.full(len(points), np.inf), np.zeros(len(points), int)
-    is_outside, newest, edges = np.ones(len(points), bool), 0, []
-    for _ in range(len(points) - 1):
-        is_outside[newest] = False
-        squares = backend.costs(points, points[[newest]].astype(np.float64))[:, 0]
-        parents[squares < to_tree] = newest
-        np.minimum(to_tree, squares, out=to_tree)
-        newest = int(np.where(is_outside, to_tree, np.inf).argmin())
-        edges.append(Edge(float(np.sqrt(to_tree[newest])), *sorted((int(parents[newest]), newest))))
-    return sorted(edges)
+    """Return the Euclidean minimum spanning tree of the points, shortest edge first."""
+    edges = tree_edges(len(points), lambda i: backend.costs(points, dense(points[[i]]))[:, 0])
+    return sorted(Edge(math.sqrt(square), a, b) for square, a, b in edges)
 
 
 #: A row that is repeated more than this many times as often as the median row is a point mass of
@@ -89,7 +70,7 @@ class TiedSample:
         self.jitter = self._uniforms(sample.indices, "jitter") - 0.5
 
     def _uniforms(self, indices: Array, *purpose: str | int) -> Array:
-        return uniforms(derive(derive(self._seed, "survey"), *purpose), indices)
+        return self.backend.uniforms(derive(derive(self._seed, "survey"), *purpose), indices)
 
     def _row_hashes(self) -> Array:
         """Return each row's squared distance to a random point, which only equal rows share."""
@@ -313,8 +294,7 @@ class VoronoiCells:
         sizes = np.bincount(labels, minlength=len(centres))
         fewest = min(_FEWEST_ROWS, max(2, _AMPLE_FRACTION * len(labels)), sizes.max())
         kept = np.flatnonzero(sizes >= fewest)
-        members = np.split(np.argsort(labels, kind="stable"), np.cumsum(sizes)[:-1])
-        self._members = [members[cluster] for cluster in kept]
+        self._members = [own for own in positions_by_label(labels) if len(own) >= fewest]
         self._weights = np.bincount(labels, tied.sample.weights, len(centres))[kept]
         self._centres = centres = centres[kept]
         # This does not refer to `self`, since a reference cycle would delay freeing the cache.

@@ -18,8 +18,7 @@ import scipy.sparse
 
 from kmeans_dask import defaults
 from kmeans_dask.analysis.scores import SumDistances, sample_of
-from kmeans_dask.backends.interface import Backend
-from kmeans_dask.backends.reference.arrays import Array
+from kmeans_dask.backends import Array, Backend
 from kmeans_dask.backends.reference.rows import all_in_row, in_column_order, shiftable
 from kmeans_dask.engine.points import Points
 from kmeans_dask.errors import DataError
@@ -121,8 +120,7 @@ def compare_fits(model: Clusterer, earlier: Clusterer) -> dict[str, Any]:
     theirs = replace(theirs, feature_names=theirs.feature_names or ours.feature_names)
     ours = replace(ours, feature_names=ours.feature_names or theirs.feature_names)
     if ours.n_features != theirs.n_features or set(ours.input_names) != set(theirs.input_names):
-        names = model_of(earlier).input_names[:20]
-        raise DataError(f"{_OTHER_FEATURES}: {names}.")
+        raise DataError(f"{_OTHER_FEATURES}: {model_of(earlier).input_names[:20]}.")
     means, stds = theirs.in_columns(np.array([now.means, now.spreads]), ours.column_names)
     order = positions_of(theirs.input_names, ours.input_names, "The model")
     missing = None if now.gaps is None else now.gaps[order]
@@ -559,9 +557,8 @@ def _fit_scaling(model: Model) -> Array | None:
 
 def _for_stored(units: Scaling, model: Model) -> Scaling:
     """Adapt a scaling of one-hot encoded rows to stored rows, which hold categories as codes."""
-    if model.encoding is None:
-        return units
-    firsts = np.searchsorted(model.encoding.origins, np.arange(model.n_features))
+    columns = np.arange(model.n_features)
+    firsts = np.searchsorted(model.encoding.origins, columns) if model.encoding else columns
     return Scaling(units.mean[firsts], units.scale[firsts])
 
 

@@ -26,6 +26,9 @@ from kmeans_dask.model.model import Model, is_describable
 from kmeans_dask.solvers import assignment, sampling
 from kmeans_dask.solvers.statistics import column_statistics, splitters
 
+#: The entries of metrics.json that describe a model on some rows.
+Metrics = dict[str, Any]
+
 
 @dataclass(frozen=True, eq=False)
 class Assessment:
@@ -254,7 +257,7 @@ _LEAST_RADIUS_RATIO = 1.2
 _LEAST_CATEGORY_FRACTION = 0.5
 
 
-def _describe(metrics: Any, model: Model, means: Array, radii: Array, moments: Moments) -> None:
+def _describe(metrics: Metrics, model: Model, means: Array, radii: Array, moments: Moments) -> None:
     """Add to `metrics` each cluster's `name` and `mean`, and the statistics of the `columns`.
 
     `means` are the clusters' means in the input's units, and `radii` their rows' mean distances

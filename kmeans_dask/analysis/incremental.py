@@ -405,9 +405,8 @@ class _Labeller:
 
         As in a full run, the input's first file decides those columns.
         """
-        if self.schemas:
-            return schema.feature_names == self.columns
-        return schema.chose_columns or bool(self.settings.get("columns"))
+        decides_columns = schema.chose_columns or bool(self.settings.get("columns"))
+        return schema.feature_names == self.columns if self.schemas else decides_columns
 
     def _folder_of(self, file: Manifest) -> str:
         state = file.digest(content=self.settings.get("fingerprint") == "content")
@@ -445,7 +444,7 @@ class _Labeller:
                 raw.check_workers(folder)
             raw.plan(drawing, rescans=True, keep_inputs=True)
             statistics = self._scan(raw, writing)
-            self._add_sample(drawing.capped(raw.run(drawing).sample))
+            self._add_sample(drawing.capped(raw.run(drawing)))
             self.traffic = accumulate_traffic(self.traffic, raw.traffic())
         _save_rows(raw.dataset, labels, folder)
         atomic.remove_folder(scratch)
@@ -500,8 +499,7 @@ class _Labeller:
         points.remember(SumDistances(assigner, means), to_means)
         for draw in sampling.evaluation_draws(raw, k, self.random_state, model.has_kernel):
             size = draw.size if kept.cap == math.inf else min(draw.size, len(kept.sample.keys) - 1)
-            sample = draw.first(size, sampling.DrawResult(kept.sample, 0))
-            raw.remember(draw, sampling.DrawResult(sample, int(counts.sum())))
+            raw.remember(draw, draw.first(size, kept.sample))
 
     def _distances_to_means(
         self, points: Points, means: Array, cluster_weights: Array, kept: CappedSample
@@ -567,9 +565,8 @@ def _save_shard(folder: str, shard: Shard) -> None:
     def plain(value: Any) -> Any:
         if isinstance(value, np.ndarray | np.generic):
             blob.extend(bytes(-len(blob) % 8))
-            start = len(blob)
             blob.extend(value.tobytes())
-            return {"array": [value.shape, value.dtype.str, start]}
+            return {"array": [value.shape, value.dtype.str, len(blob) - value.nbytes]}
         if fields := getattr(value, "__match_args__", None):  # A named tuple or a dataclass.
             kind = f"{type(value).__module__}:{type(value).__name__}"
             return {kind: [plain(getattr(value, name)) for name in fields]}
@@ -592,7 +589,11 @@ def _load_shard(folder: str) -> Shard | None:
         if kind == "array":
             shape, dtype, start = fields
             return np.ndarray(shape, dtype, blob, start).copy()
-        return _record_type(kind)(*map(restored, fields))
+        module, name = kind.split(":")
+        found = vars(sys.modules[module])[name]
+        if not (hasattr(found, "__match_args__") and found.__module__.startswith("kmeans_dask.")):
+            raise KeyError(kind)  # A record may name only this package's tuples and dataclasses.
+        return found(*map(restored, fields))
 
     fs, path = filesystem(folder)
     try:
@@ -603,22 +604,9 @@ def _load_shard(folder: str) -> Shard | None:
         return None
 
 
-def _record_type(kind: str) -> Any:
-    """Return the class that a cache file names as "module:class".
-
-    Raise KeyError unless it is a named tuple or a dataclass of this package.
-    """
-    module, name = kind.split(":")
-    found = vars(sys.modules[module])[name]
-    if not (hasattr(found, "__match_args__") and found.__module__.startswith("kmeans_dask.")):
-        raise KeyError(kind)
-    return found
-
-
 def _sizes_in(folder: str) -> dict[str, int | None]:
-    return {
-        name: file.size for name, file in listing.list_all(folder).files.items() if name != _RECORD
-    }
+    files = listing.list_all(folder).files
+    return {name: file.size for name, file in files.items() if name != _RECORD}
 
 
 def _save_rows(dataset: Dataset, labels: str, folder: str) -> None:

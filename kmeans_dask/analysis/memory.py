@@ -24,6 +24,8 @@ _BYTES_PER_REPORTED_VALUE = 130
 _BYTES_PER_REPORTED_CLUSTER = 3000
 #: The sample for scores is held as float64 features, and twice more while it is plotted or matched.
 _COPIES_OF_SAMPLE = 3
+#: A model holds its initial centres, its final centres, and those in the input's units.
+_COPIES_IN_MODEL = 3
 #: More centres are of no use as text, and would make metrics.json far larger than the model.
 _MOST_LISTED_CENTRES = 20_000
 #: The centres of sparse rows are dense, and as text would be larger than the input.
@@ -88,7 +90,7 @@ class JobWorkload:
             MemoryEstimate(reported, reporting, "ask for fewer clusters"),
         ]
         # The model, the one before it and the sample for scores stay from stage to stage.
-        held = 2 * assignment.model_bytes(k, width) + sample_bytes(n_scored, stored)
+        held = 2 * _COPIES_IN_MODEL * 8 * k * width + sample_bytes(n_scored, stored)
         if self.has_kernel:
             n_inputs = min(sample_sizes.input_rows(k, d), n_rows)
             stages.append(draw_memory(n_inputs, stored, is_capped))
@@ -96,7 +98,7 @@ class JobWorkload:
         init = MemoryEstimate(0)
         if self.fit:
             features, settings = self.fit
-            init = settings.init_memory(n_rows, transformed)
+            init = settings.initializer.estimate_memory(self.sample_size or n_rows, transformed)
             stages += features.memory_estimates(n_rows, stored)
             stages += settings.memory_estimates(n_rows, transformed)
             if settings.batch_size:
@@ -210,9 +212,8 @@ def project_memory(
     k, width, sample_size = work.k, work.transformed.n_features, work.sample_size
 
     # What stays in memory and on disk between scans, over all processes.
-    in_sample = 0
-    if training.held_rows(sample_size, k, width) != sample_size:  # It then lies in the caches.
-        in_sample = sample_bytes(sample_size, work.transformed, is_scored=True)
+    is_held = training.held_rows(sample_size, k, width) == sample_size  # Else the caches have it.
+    in_sample = 0 if is_held else sample_bytes(sample_size, work.transformed, is_scored=True)
     beside_sample = processes * later.cache - in_sample
     spilled, unspilled = _spill(points, processes, is_needed=policy.form == "none")
     cached = int(min(unspilled, processes * room_for_rows(later.cache)))

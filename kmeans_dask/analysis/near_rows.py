@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kmeans_dask.backends.interface import Backend
-from kmeans_dask.backends.reference.arrays import Array, frozen
+from kmeans_dask.backends import Array, Backend, frozen
 from kmeans_dask.backends.reference.distances import SLACK, SMALLEST_DISTANCE, Norm
 from kmeans_dask.engine.shuffle import RunSegment, joined
 
@@ -91,7 +90,7 @@ class Comparer:
 
         Each measured row is paired with the nearest member of lower rank.
         """
-        batches = list(self._batches(segments))
+        batches = self._batches(segments)
         lowest = np.full(len(batches), -np.inf, complex)  # Filled in when a batch is first read.
         for own in batches:
             ours = _Batch.read(own)
@@ -147,18 +146,16 @@ class Comparer:
             most = (own_costs + 2 * reach) * (1 + SLACK) + SMALLEST_DISTANCE
             return ~(costs * (1 - SLACK) > most)  # An overflow to NaN excludes no row.
 
-    def _batches(self, segments: Segments) -> Iterator[Segments]:
+    def _batches(self, segments: Segments) -> list[Segments]:
         """Group consecutive segments into batches of up to `batch_bytes`, or of one segment."""
-        batch: Segments = []
-        n_bytes = 0
+        batches, n_bytes = list[Segments](), 0
         for segment in segments:
-            if batch and n_bytes + segment.n_bytes > self.batch_bytes:
-                yield batch
-                batch, n_bytes = [], 0
-            batch.append(segment)
+            if not batches or n_bytes + segment.n_bytes > self.batch_bytes:
+                batches.append([])
+                n_bytes = 0
+            batches[-1].append(segment)
             n_bytes += segment.n_bytes
-        if batch:
-            yield batch
+        return batches
 
     def _measure(
         self, ours: Array, theirs: Array, targets: Array, queries: Array, best: Array, costs: Array

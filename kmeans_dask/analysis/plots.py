@@ -164,11 +164,6 @@ def _project(names: list[str], rows: Array, centres: Array) -> Plane:
         return Plane((names[0], "random height"), np.hstack([dense(rows), heights]), flat)
     if rows.shape[1] == 2:
         return Plane((names[0], names[1]), dense(rows), centres)
-    return _principal_plane(rows, centres)
-
-
-def _principal_plane(rows: Array, centres: Array) -> Plane:
-    """Project rows and centres on the first two principal components of the rows."""
     # The rows are centred, and divided by `scale` so that their squares cannot overflow.
     if isinstance(rows, SparseRows):  # Subtracting the mean would make them dense.
         from scipy.sparse.linalg import aslinearoperator as operator

@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kmeans_dask.backends.interface import Backend
-from kmeans_dask.backends.reference.arrays import Array, ceil_div, frozen
+from kmeans_dask.backends import Array, Backend, ceil_div, frozen
 from kmeans_dask.backends.reference.sums import ClusterSums, ExactSum
 from kmeans_dask.engine.chunks import Chunk, apply_transforms, digest_of
 from kmeans_dask.engine.memory import MemoryEstimate, Workload
@@ -26,7 +25,7 @@ from kmeans_dask.io.resources import return_freed_memory, slices
 from kmeans_dask.model import assigners
 from kmeans_dask.model.assigners import Assigner, Costs, Labels, Metric, NearestCentre
 from kmeans_dask.model.model import Model
-from kmeans_dask.solvers import assignment, sample_sizes, sampling
+from kmeans_dask.solvers import assignment, sample_sizes, sampling, statistics
 from kmeans_dask.solvers.sampling import LowestByGroup, RowsByGroup, Sample
 
 #: Entries of `scores` in metrics.json. Under "clusters" there may be entries for each cluster.
@@ -81,10 +80,8 @@ class SumDistances(Statistic[Distances, Distances], ChunkReduction[Distances, Di
         else:
             costs = backend.own_costs(chunk.rows, self.means, labels)
             distances = np.sqrt(costs)
-        return Distances(
-            backend.total(chunk.weighted(costs)),
-            backend.totals_by_label(chunk.weighted(distances), labels, self.assigner.n_clusters),
-        )
+        k, cost = self.assigner.n_clusters, backend.total(chunk.weighted(costs))
+        return Distances(cost, backend.totals_by_label(chunk.weighted(distances), labels, k))
 
     def merge(self, a: Distances, b: Distances) -> Distances:
         return Distances(a.cost + b.cost, a.by_cluster + b.by_cluster)
@@ -195,7 +192,7 @@ class Agreement(Statistic[Contingency, Scores], ChunkReduction[Contingency, Scor
 
     def merge(self, a: Contingency, b: Contingency) -> Contingency:
         with _MERGING:
-            both = _add_tables(a, b)
+            both = Contingency(*statistics.add_counts(a, b))
             if len(both.counts) > _MANY_PAIRS:
                 return_freed_memory()
         return _within_limit(both)
@@ -231,19 +228,6 @@ class Agreement(Statistic[Contingency, Scores], ChunkReduction[Contingency, Scor
     def estimate_memory(self, workload: Workload) -> MemoryEstimate:
         n_pairs = _CLASSES_PER_CLUSTER * self.assigner.n_clusters
         return MemoryEstimate(workload.threads * n_pairs * _BYTES_PER_PAIR)
-
-
-def _add_tables(a: Contingency, b: Contingency) -> Contingency:
-    clusters, classes, counts, rows = map(np.concatenate, zip(a, b, strict=True))
-    order = np.lexsort((classes, clusters))
-    for column in (clusters, classes, counts, rows):
-        column[:] = column[order]
-    del order
-    is_first = np.ones(len(counts), bool)
-    is_first[1:] = (clusters[1:] != clusters[:-1]) | (classes[1:] != classes[:-1])
-    starts = np.flatnonzero(is_first)
-    counts, rows = np.add.reduceat(counts, starts), np.minimum.reduceat(rows, starts)
-    return Contingency(clusters[starts], classes[starts], counts, rows)
 
 
 def _within_limit(table: Contingency) -> Contingency:
@@ -356,10 +340,8 @@ def silhouettes(
             sums = backend.sample_sums(distances, weights, labels, len(by_cluster))
             scores = _row_silhouettes(sums, by_cluster, labels[here], weights[here])
             totals[i] += (scores * weights[here]).sum()
-    return [
-        float(mean) if np.count_nonzero(by_cluster) > 1 else None
-        for mean, by_cluster in zip(totals / weights[:scored].sum(), cluster_weights, strict=True)
-    ]
+    pairs = zip(totals / weights[:scored].sum(), cluster_weights, strict=True)
+    return [float(mean) if np.count_nonzero(by_cluster) > 1 else None for mean, by_cluster in pairs]
 
 
 def _row_silhouettes(sums: Array, cluster_weights: Array, labels: Array, weights: Array) -> Array:
@@ -386,10 +368,9 @@ def sample_silhouette(
     `n_rows` is the number of usable rows in the whole input. The silhouette is None if the sample
     has under two rows for each of the k clusters, unless it is the whole input.
     """
-    silhouette = None
     # In a sample with too few rows for each cluster, most rows are alone and would score 0.
-    if len(labels) >= min(2 * k, n_rows):
-        [silhouette] = silhouettes(sample, metric, [labels], backend)
+    is_enough = len(labels) >= min(2 * k, n_rows)
+    silhouette = silhouettes(sample, metric, [labels], backend)[0] if is_enough else None
     return {"silhouette": silhouette, "silhouette_sample_rows": len(labels)}
 
 

@@ -4,9 +4,11 @@ Each sampled row is described by weights on its nearest landmarks, with a bandwi
 `LandmarkGraph` links two landmarks as strongly as rows share them, and proposes candidate
 embeddings. A candidate gives each landmark a vector, and a row's features are a weighted mix of the
 vectors of its landmarks. The candidate with the best score on a `ValidationGraph` is used.
+
+`choose_k` also builds its graphs with `tree_edges` and `neighbour_matrix`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +17,7 @@ import scipy.sparse
 from sklearn.decomposition import PCA
 from sklearn.mixture import GaussianMixture
 
-from kmeans_dask.backends.interface import Backend
-from kmeans_dask.backends.reference.arrays import Array, uniforms
+from kmeans_dask.backends import Array, Backend, ceil_div
 from kmeans_dask.engine.config import one_thread
 from kmeans_dask.model.assigners import EUCLIDEAN
 from kmeans_dask.model.transforms import Embedding, Linear
@@ -72,9 +73,7 @@ class LandmarkGraph:
     """A graph in which two landmarks are linked as strongly as sampled rows are near to both."""
 
     def __init__(self, sample: Sample, landmarks: Array, backend: Backend) -> None:
-        self.landmarks = landmarks
-        self._sample = sample
-        self._backend = backend
+        self._sample, self.landmarks, self._backend = sample, landmarks, backend
         self._n_neighbours = min(_LANDMARK_NEIGHBOURS, len(landmarks))
         index = backend.centre_index(landmarks)
         #: Each sampled row's nearest landmarks, and its squared distances to them.
@@ -83,6 +82,8 @@ class LandmarkGraph:
         #: The total weight of the rows that are nearest to each landmark. It is never zero.
         self._total_weights = np.bincount(self._nearest[:, 0], weights, len(landmarks)) + 1e-9
         self._usual_links = self._links_at(_USUAL)
+        #: The number of connected components of the graph.
+        self.n_components: int = scipy.sparse.csgraph.connected_components(self._usual_links)[0]
         self._spectra: dict[tuple[float, int], tuple[Array, Array]] = {}
 
     def _links_at(self, bandwidth: float) -> Any:
@@ -93,14 +94,9 @@ class LandmarkGraph:
         """
         codes = self._backend.landmark_weights(self._costs, bandwidth)
         codes *= np.sqrt(self._weights)[:, None]
-        matrix = _neighbour_matrix(codes, self._nearest, len(self.landmarks))
+        matrix = neighbour_matrix(codes, self._nearest, len(self.landmarks))
         links = matrix.T @ matrix
         return links - scipy.sparse.diags_array(links.diagonal())
-
-    @property
-    def n_components(self) -> int:
-        """The number of connected components of the graph."""
-        return scipy.sparse.csgraph.connected_components(self._usual_links)[0]
 
     def eigengaps(self, most: int) -> Array:
         """Return 1 - λₖ / λₖ₊₁ for k from 1 to `most`. It is near 1 if there are k clear groups.
@@ -128,7 +124,7 @@ class LandmarkGraph:
             means = self._embedded_landmarks(vectors).means(groups, np.zeros((k, k)), backend)
             index, weights = backend.centre_index(means), backend.landmark_weights(costs, bandwidth)
             # A block has as many rows as there are landmarks, which the memory estimate covers.
-            blocks = np.array_split(np.arange(len(costs)), -(-len(costs) // len(vectors)))
+            blocks = np.array_split(np.arange(len(costs)), ceil_div(len(costs), len(vectors)))
             labels = [index.nearest(backend.blend(nearest[b], weights[b], vectors)) for b in blocks]
             embedding = Embedding(self.landmarks, self._n_neighbours, bandwidth, vectors)
             return graph.score(np.concatenate(labels), k, handicap), embedding
@@ -143,9 +139,9 @@ class LandmarkGraph:
         gaps, weights = self._separations(), self._total_weights
         # Gaps count as wider where there are few rows, so that noise does not join clusters.
         by_density = gaps / np.sqrt(np.minimum(weights[:, None], weights))
-        balanced = _genie(_minimum_spanning_tree(by_density), weights, k, _GINI_LIMIT)
+        balanced = _genie(by_density, weights, k, _GINI_LIMIT)
         yield _Candidate(_USUAL, np.eye(k)[balanced], balanced)
-        single = _genie(_minimum_spanning_tree(gaps), weights, k, 1)
+        single = _genie(gaps, weights, k, 1)
         if (single == balanced).all():
             return  # Cutting the widest gaps already gives groups of similar size.
         yield _Candidate(_USUAL, np.eye(k)[single], single)  # It finds rare, separate clusters.
@@ -185,7 +181,11 @@ class LandmarkGraph:
 
     def _spectral(self, bandwidth: float, eigenvectors: Array, seed: int) -> _Candidate:
         """Return the candidate that clusters the landmarks by k-means on their eigenvectors."""
-        vectors = _canonical_basis(eigenvectors, seed)
+        # Rotate them to a basis that depends only on their span, and not on LAPACK's signs.
+        probes = self._backend.uniforms(seed, np.arange(eigenvectors.size)) - 0.5
+        with one_thread():
+            rotation, triangle = np.linalg.qr(eigenvectors.T @ probes.reshape(eigenvectors.shape))
+            vectors = eigenvectors @ (rotation * np.copysign(1, triangle.diagonal()))
         embedded, k = self._embedded_landmarks(vectors), vectors.shape[1]
         centres = search([embedded], embedded, k, EUCLIDEAN, self._backend, seed, _EFFORT)
         groups = self._backend.centre_index(centres).nearest(embedded.rows)
@@ -231,41 +231,41 @@ def _spectrum(links: Array, regularisation: float, count: int) -> tuple[Array, A
     return values, vectors * scale[:, None]
 
 
-def _canonical_basis(vectors: Array, seed: int) -> Array:
-    """Rotate eigenvectors to a basis that depends only on their span, and not on LAPACK's signs."""
-    probes = uniforms(seed, np.arange(vectors.size).reshape(vectors.shape)) - 0.5
-    with one_thread():
-        rotation, triangle = np.linalg.qr(vectors.T @ probes)
-        return vectors @ (rotation * np.copysign(1, triangle.diagonal()))
+class Edge(NamedTuple):
+    """An edge of a graph, between the points numbered `a` and `b`. Edges sort by length."""
+
+    length: float
+    a: int
+    b: int
 
 
-def _minimum_spanning_tree(lengths: Array) -> Array:
-    """Return the m - 1 edges of a minimum spanning tree as pairs of nodes, shortest first.
+def tree_edges(n_nodes: int, lengths_from: Callable[[int], Array]) -> Iterator[Edge]:
+    """Yield the edges of a minimum spanning tree, given the lengths from a node to all the nodes.
 
-    This is Prim's algorithm on a full m × m matrix. SciPy's would take a length of 0 for no edge.
+    This is Prim's algorithm, which needs no full matrix. SciPy's would take a 0 for no edge.
     """
-    m = len(lengths)
-    distance, via, outside = lengths[0].copy(), np.zeros(m, int), np.arange(m) > 0
-    edges = np.empty((m - 1, 2), int)
-    for edge in edges:
-        new = np.where(outside, distance, np.inf).argmin()
-        edge[:], outside[new] = (via[new], new), False
-        via[lengths[new] < distance] = new
-        np.minimum(distance, lengths[new], out=distance)
-    return edges[np.argsort(lengths[*edges.T], kind="stable")]
+    to_tree, parents = np.full(n_nodes, np.inf), np.zeros(n_nodes, int)
+    is_outside, newest = np.ones(n_nodes, bool), 0
+    for _ in range(n_nodes - 1):
+        is_outside[newest], lengths = False, lengths_from(newest)
+        parents[lengths < to_tree] = newest
+        np.minimum(to_tree, lengths, out=to_tree)
+        newest = int(np.where(is_outside, to_tree, np.inf).argmin())
+        yield Edge(float(to_tree[newest]), *sorted((int(parents[newest]), newest)))
 
 
-def _genie(edges: Array, weights: Array, k: int, max_gini: float) -> Array:
-    """Merge the nodes of a spanning tree into k groups, and return each node's group.
+def _genie(lengths: Array, weights: Array, k: int, max_gini: float) -> Array:
+    """Merge nodes into k groups along their minimum spanning tree, and return each one's group.
 
     This is the Genie linkage (Gagolewski, Bartoszuk and Cena, 2016). It merges along the shortest
     unused edge. While the Gini index of the groups' sizes is above `max_gini`, that edge must touch
     a smallest group. A limit of 1 gives single linkage. Groups are numbered by their first nodes.
 
-    `edges` are pairs of nodes, shortest first. A group's size is the sum of its nodes' `weights`.
+    `lengths` is the matrix of all edges. A group's size is the sum of its nodes' `weights`.
     """
+    tree = sorted(tree_edges(len(lengths), lambda node: lengths[node]), key=lambda e: e.length)
+    edges, unused = np.array([(a, b) for _, a, b in tree]), np.ones(len(tree), bool)
     groups, sizes = np.arange(len(weights)), weights.copy()
-    unused = np.ones(len(edges), bool)
     for count in range(len(weights), k, -1):
         ranked, allowed = np.sort(sizes)[:count], unused
         size_differences = (ranked * np.arange(1 - count, count, 2)).sum()
@@ -302,11 +302,11 @@ _SMALL_CLUSTER_COST = 0.005
 _BALANCE = 8
 
 
-def _neighbour_matrix(values: Array, neighbours: Array, n_columns: int) -> Any:
+def neighbour_matrix(values: Array, neighbours: Array, n_columns: int) -> Any:
     """Return a CSR matrix that has `values[i, j]` in row i and column `neighbours[i, j]`."""
-    starts = np.arange(0, values.size + 1, values.shape[1])
-    shape = (len(values), n_columns)
-    return scipy.sparse.csr_array((values.ravel(), neighbours.ravel(), starts), shape)
+    starts = np.arange(0, values.size + 1, values.shape[1], dtype=np.int32)  # For SciPy's graphs.
+    arrays = values.flatten(), neighbours.astype(np.int32).ravel(), starts
+    return scipy.sparse.csr_array(arrays, (len(values), n_columns))
 
 
 class ValidationGraph:
@@ -332,7 +332,7 @@ class ValidationGraph:
         self._weights = sample.weights / sample.weights.max()
         strengths = np.minimum(self._weights[:, None], self._weights[neighbours]) * affinities
         self._neighbours, self._cut_strengths = neighbours, strengths * affinities
-        links = _neighbour_matrix(strengths, neighbours, len(rows))
+        links = neighbour_matrix(strengths, neighbours, len(rows))
         links += links.T
         self._degrees = np.maximum(links.sum(axis=1), tiny)
         self._transitions = (scipy.sparse.diags_array(1 / self._degrees) @ links).astype(np.float32)

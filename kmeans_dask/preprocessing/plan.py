@@ -30,8 +30,7 @@ from kmeans_dask.model.assigners import EUCLIDEAN, METRICS, Metric
 from kmeans_dask.model.transforms import MISSING_CODE, Components, Encoding, Scaling, Whitening
 from kmeans_dask.preprocessing.nystroem import FittedKernel, KernelSettings
 from kmeans_dask.preprocessing.prepare import Prepare, check_pca, columns_of, describe_column
-from kmeans_dask.solvers.sampling import Draw
-from kmeans_dask.solvers.statistics import CollectStatistics, first_brackets, order_statistics
+from kmeans_dask.solvers import sampling, statistics
 
 #: The number of categories that is assumed per one-hot column, to plan memory before they are
 #: counted. Each reduction later checks its own estimate, with the true number.
@@ -101,7 +100,7 @@ class FeaturePlan:
         estimates = [_covariance_memory(workload)] if self.whitens or self.prepare.pca else []
         return estimates + ([self.kernel.estimate_memory(n_rows, workload)] if self.kernel else [])
 
-    def raw_reductions(self, raw: Points, seed: int) -> list[Draw]:
+    def raw_reductions(self, raw: Points, seed: int) -> list[sampling.Draw]:
         """Return the reductions that `fit` will run on the raw rows after its first scan."""
         return [self.kernel.sample_draw(raw, seed)] if self.kernel else []
 
@@ -113,10 +112,8 @@ class FeaturePlan:
     def fit(self, raw: Points, seed: int) -> tuple[Points, FittedKernel | None]:
         """Fit all the transforms. Return the transformed rows, and the fitted kernel if any."""
         points = self.before_kernel(raw)
-        if self.kernel is None:
-            return points, None
-        fitted = self.kernel.fit(points, seed)
-        return points.through(fitted.transform), fitted
+        fitted = self.kernel.fit(points, seed) if self.kernel else None
+        return (points.through(fitted.transform) if fitted else points), fitted
 
 
 # Imputation, logarithm, one-hot encoding and scaling
@@ -140,14 +137,6 @@ class CategoryCounts(NamedTuple):
     codes: Array
     counts: Array  #: The number of rows that have each category.
     first_rows: Array  #: The index of the first row that has each category.
-
-    def plus(self, other: "CategoryCounts") -> "CategoryCounts":
-        """Return the counts over the rows of both."""
-        codes, counts, rows = map(np.concatenate, zip(self, other, strict=True))
-        order = np.lexsort((rows, codes))
-        distinct, starts = np.unique(codes[order], return_index=True)
-        totals = np.add.reduceat(counts[order], starts) if len(starts) else counts
-        return CategoryCounts(distinct, totals, rows[order][starts])
 
 
 class RawStatistics(NamedTuple):
@@ -185,8 +174,8 @@ class CollectRawStatistics(ChunkReduction[RawStatistics, RawStatistics]):
             # Adding zero drops the sign of -0, which would otherwise depend on the rows' order.
             values = np.where(is_missing[j], MISSING_CODE, columns[j] + 0.0)
             codes, firsts, counts = np.unique(values, return_index=True, return_counts=True)
-            found = CategoryCounts(codes, counts, chunk.indices_at(firsts))
-            categories[j], columns[j] = self._checked(j, found), 0
+            categories[j] = self._checked(j, codes, counts, chunk.indices_at(firsts))
+            columns[j] = 0
         low = np.fmin.reduce(columns, axis=1, initial=np.inf)
         high = np.fmax.reduce(columns, axis=1, initial=-np.inf)
         columns[is_missing] = 0
@@ -195,14 +184,12 @@ class CollectRawStatistics(ChunkReduction[RawStatistics, RawStatistics]):
         return RawStatistics(moments, is_missing.sum(axis=1), low, high, max_weight, categories)
 
     def merge(self, a: RawStatistics, b: RawStatistics) -> RawStatistics:
-        return RawStatistics(
-            a.moments.plus(b.moments),
-            a.n_missing + b.n_missing,
-            np.minimum(a.minimum, b.minimum),
-            np.maximum(a.maximum, b.maximum),
-            max(a.max_weight, b.max_weight),
-            {j: self._checked(j, a.categories[j].plus(b.categories[j])) for j in a.categories},
-        )
+        moments, n_missing, categories = a.moments.plus(b.moments), a.n_missing + b.n_missing, {}
+        for j, counts in a.categories.items():
+            categories[j] = self._checked(j, *statistics.add_counts(counts, b.categories[j]))
+        low, high = np.minimum(a.minimum, b.minimum), np.maximum(a.maximum, b.maximum)
+        max_weight = max(a.max_weight, b.max_weight)
+        return RawStatistics(moments, n_missing, low, high, max_weight, categories)
 
     def finish(self, partial: RawStatistics) -> RawStatistics:
         if partial.n_rows == 0:
@@ -213,14 +200,14 @@ class CollectRawStatistics(ChunkReduction[RawStatistics, RawStatistics]):
         per_thread = _BYTES_PER_FEATURE * workload.n_features + _BYTES_PER_THREAD
         return MemoryEstimate(per_thread * workload.threads)
 
-    def _checked(self, column: int, counts: CategoryCounts) -> CategoryCounts:
-        """Return `counts`, or raise if the column has too many categories."""
-        if np.count_nonzero(counts.codes != MISSING_CODE) > _MAX_CATEGORIES:
+    def _checked(self, column: int, codes: Array, counts: Array, rows: Array) -> CategoryCounts:
+        """Return a column's `CategoryCounts`, or raise if it has too many categories."""
+        if np.count_nonzero(codes != MISSING_CODE) > _MAX_CATEGORIES:
             raise DataError(
                 f"{self.categorical[column]} of {self.input_name} has more than {_MAX_CATEGORIES} "
                 "categories, which is the limit for one_hot. Group the rare ones, or leave it out."
             )
-        return counts
+        return CategoryCounts(codes, counts, rows)
 
 
 class ColumnFitter:
@@ -238,17 +225,16 @@ class ColumnFitter:
         scan of their own later.
         """
         points = self.raw.through(self._encoding) if self._encoding else self.raw
-        points.plan(CollectStatistics.of(points))
+        points.plan(statistics.CollectStatistics.of(points))
         for j in self.logged:
-            if (minimum := self._statistics.minimum[j]) < 0:
+            if (minimum := self._first_scans[0].minimum[j]) < 0:
                 self.raw.listener.warning(
                     f"{describe_column(self.source, j)} has negative values, down to {minimum:g}. "
                     "Under log they become -log(1 - x). If they mark missing values, set `nodata`."
                 )
         if self.logged:
-            points = points.through(
-                transforms.Logarithm(np.searchsorted(self._origins, self.logged))
-            )
+            columns = np.searchsorted(self._origins, self.logged)
+            points = points.through(transforms.Logarithm(columns))
         if self.prepare.pca:
             return self._scale_and_project(points, self.prepare.pca)
         scaling = self._scaling(points)
@@ -266,9 +252,9 @@ class ColumnFitter:
         names = {j: describe_column(source, j) for j in self.one_hot}
         collecting = CollectRawStatistics(source.name, names)
         with raw.executor.stage():
-            sampling = first_brackets(raw, medians or quartiles)
-            statistics, brackets = raw.run_together(collecting, sampling)
-            n_rows, n_missing = statistics.n_rows, statistics.n_missing.tolist()
+            bracketing = statistics.first_brackets(raw, medians or quartiles)
+            summary, brackets = raw.run_together(collecting, bracketing)
+            n_rows, n_missing = summary.n_rows, summary.n_missing.tolist()
             if empty := [j for j in self.numeric if n_missing[j] == n_rows]:
                 raise DataError(
                     f"{describe_column(source, empty[0])} of {source.name} has only missing "
@@ -279,20 +265,16 @@ class ColumnFitter:
                 for rank in _ranks_around(n_rows, _QUARTILES):
                     both = (rank, rank - n_missing[j])
                     ranks |= {(j, r) for r in both if 0 <= r < n_rows - n_missing[j]}
-            return statistics, order_statistics(raw, ranks, brackets)
-
-    @property
-    def _statistics(self) -> RawStatistics:
-        return self._first_scans[0]
+            return summary, statistics.order_statistics(raw, ranks, brackets)
 
     @functools.cached_property
     def _fills(self) -> Array:
         """The value that replaces NaN in each raw column. It has no effect without `impute`."""
-        statistics, values = self._first_scans
-        fills = statistics.means
+        summary, values = self._first_scans
+        fills = summary.means
         if self.prepare.impute == "median":
             for j in self.numeric:
-                low, high = _ranks_around(statistics.n_rows - statistics.n_missing[j], _MEDIAN)
+                low, high = _ranks_around(summary.n_rows - summary.n_missing[j], _MEDIAN)
                 fills[j] = (values[j, low] + values[j, high]) / 2
         fills[self.one_hot] = MISSING_CODE
         return fills
@@ -305,14 +287,13 @@ class ColumnFitter:
             return None
         codes: list[list[float]] = [[] for _ in range(self.raw.n_features)]
         names: list[list[str]] = [[] for _ in codes]
-        for j, counts in self._statistics.categories.items():
+        for j, counts in self._first_scans[0].categories.items():
             name = self.source.feature_names[j] if self.source.feature_names else ""
             texts = names_of(counts.codes, counts.first_rows, self.raw.dataset.categories.get(name))
-            pairs = sorted(zip(counts.codes.tolist(), texts, strict=True), key=_category_order)
-            codes[j] = [code for code, _ in pairs]
-            names[j] = [
-                transforms.MISSING_NAME if code == MISSING_CODE else text for code, text in pairs
-            ]
+            categories = zip(counts.codes.tolist(), texts, strict=True)
+            for code, text in sorted(categories, key=_category_order):
+                codes[j].append(code)
+                names[j].append(transforms.MISSING_NAME if code == MISSING_CODE else text)
         return Encoding(self._fills if imputes else None, codes, names)
 
     @property
@@ -340,7 +321,7 @@ class ColumnFitter:
             lower, middle, upper = self._quartiles(points)
             divisors = _usable_divisors(upper - lower, middle)
         elif self.scale == "standard":
-            moments = points.run(CollectStatistics.of(points)).weighted
+            moments = statistics.column_statistics(points).weighted
             divisors = _usable_divisors(np.sqrt(moments.variance), moments.mean)
             if self.source.can_be_centred:
                 middle = moments.mean
@@ -355,15 +336,15 @@ class ColumnFitter:
         Imputation inserts m copies of the fill value among the sorted values v. The value at rank r
         is then the fill value, clipped to the range from v[r - m] to v[r].
         """
-        statistics, found = self._first_scans
-        n_rows = statistics.n_rows
+        summary, found = self._first_scans
+        n_rows = summary.n_rows
         ranks = np.array(_ranks_around(n_rows, _QUARTILES))
         numbers = np.zeros((len(ranks), self.raw.n_features))
         for j, (i, rank) in itertools.product(self.numeric, enumerate(ranks.tolist())):
-            lowest = found.get((j, rank - int(statistics.n_missing[j])), -math.inf)
+            lowest = found.get((j, rank - int(summary.n_missing[j])), -math.inf)
             numbers[i, j] = min(max(self._fills[j], lowest), found.get((j, rank), math.inf))
         n_ones = np.zeros(points.n_features)
-        for j, categories in statistics.categories.items():
+        for j, categories in summary.categories.items():
             assert self._encoding
             order = np.searchsorted(categories.codes, self._encoding.codes[j])
             n_ones[self._origins == j] = categories.counts[order]
@@ -378,17 +359,16 @@ class ColumnFitter:
         share a scan with the true mean, and are corrected to it afterwards.
         """
         check_pca(self.prepare, points.n_features)
-        statistics = self._statistics
-        numbers = np.array([statistics.minimum, statistics.means, statistics.maximum])
+        summary, _ = self._first_scans
+        numbers = np.array([summary.minimum, summary.means, summary.maximum])
         low, middle, high = self._as_rows_of(points, numbers, np.array([[0], [0], [1]]))
-        bound = np.maximum(high - middle, middle - low) * np.sqrt(statistics.max_weight)
+        bound = np.maximum(high - middle, middle - low) * np.sqrt(summary.max_weight)
         outer_products = SumOuterProducts(middle, np.frexp(bound)[1] + 1)
         points.plan(outer_products)
         scaling = self._scaling(points)
-        columns, products = points.run_together(CollectStatistics.of(points), outer_products)
-        moments = columns.weighted
+        moments = statistics.column_statistics(points).weighted
         offset = moments.mean - middle
-        covariance = products / moments.weight - np.outer(offset, offset)
+        covariance = points.run(outer_products) / moments.weight - np.outer(offset, offset)
         components = _fit_pca(moments.mean, covariance, scaling, n_components)
         return points.through(scaling, components) if scaling else points.through(components)
 
@@ -479,18 +459,18 @@ def _fit_whitening(points: Points) -> Whitening:
     It drops columns that are constant or are linear combinations of the others, so it may give
     fewer columns than it takes. The method is a pivoted Cholesky factorisation of the covariance.
     """
-    statistics = points.run(CollectStatistics.of(points))
-    moments, weights = statistics.weighted, statistics.weight_magnitudes
+    summary = statistics.column_statistics(points)
+    moments, weights = summary.weighted, summary.weight_magnitudes
     d, dtype, mean = points.n_features, points.source.dtype, moments.mean
     # Two bounds on √w |x - mean|. No term exceeds the sum of squares, which gives the tighter
     # bound if a column is far from zero.
-    by_range = 2 * statistics.magnitudes.largest * (np.sqrt(weights.largest) if weights else 1)
+    by_range = 2 * summary.magnitudes.largest * (np.sqrt(weights.largest) if weights else 1)
     by_squares = np.sqrt(moments.squares + moments.weight * np.spacing(mean) ** 2)
     bound = np.minimum(by_range, np.where(by_squares > 0, by_squares, np.inf))
     unexplained = points.run(SumOuterProducts(mean, np.frexp(bound)[1] + 1)) / moments.weight
     # Variance that only comes from rounding to the stored type is not an independent direction.
     stored_precision = float(np.finfo(dtype if dtype.kind == "f" else float).eps)
-    rounding = min(stored_precision, 2.0**-23) * statistics.magnitudes.largest
+    rounding = min(stored_precision, 2.0**-23) * summary.magnitudes.largest
     floor = np.fmax(_DEPENDENT * d * unexplained.diagonal() + np.square(rounding), 1e-300)
     residuals, forward, backward = np.eye(d), [], []
     while (ratios := unexplained.diagonal() / floor).max() > 1:

@@ -23,8 +23,6 @@ from kmeans_dask.solvers.statistics import splitters
 #: The arrays the size of the centres that an iteration holds: the backend's forms of this
 #: iteration's centres and the last's, and the temporaries for the next.
 _COPIES_OF_CENTRES = 6
-#: A model holds its initial centres, its final centres, and those in the input's units.
-_COPIES_IN_MODEL = 3
 #: Exact sums of float32 rows take two or three limbs, and those of scaled rows three.
 USUAL_LIMBS = 3
 
@@ -39,11 +37,6 @@ def centres_memory(n_clusters: int, workload: Workload, n_limbs: int = 0) -> Mem
     n_bytes = 8 * n_clusters * (workload.n_features + 1) * copies
     purpose = f"Working with {n_clusters:,} centres of {workload.n_features:,} features"
     return MemoryEstimate(n_bytes, purpose, "ask for fewer clusters")
-
-
-def model_bytes(n_clusters: int, n_features: int) -> int:
-    """Return the bytes that a fitted model's centres take."""
-    return 8 * n_clusters * n_features * _COPIES_IN_MODEL
 
 
 @dataclass(frozen=True, eq=False)

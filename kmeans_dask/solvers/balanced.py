@@ -229,8 +229,7 @@ def _rows_by_candidate(candidates: Array, k: int) -> list[Array]:
 
     `candidates` lists, for each row, the numbers of its few nearest clusters.
     """
-    rows = np.argsort(candidates.ravel(), kind="stable") // candidates.shape[1]
-    return np.split(rows, np.bincount(candidates.ravel(), minlength=k).cumsum()[:-1])
+    return [at // candidates.shape[1] for at in sampling.positions_by_label(candidates.ravel(), k)]
 
 
 # Offsets that keep equal rows together: the local search
@@ -499,9 +498,8 @@ class BalancedSolver(lloyd.Solver):
         moved = before.with_centres(np.ascontiguousarray(means[:, :-1]))
         targets = self._targets(before, self._lloyd.sizes, self._rows, self._stride)
         assigner, _ = solve_offsets(moved, self._rows, targets, self.points.backend)
-        has_stalled = False
-        if self._stride > 1 and state.history:  # Sampling noise keeps the centres moving.
-            has_stalled = abs(state.history[-1].inertia - inertia) <= self.tol * inertia
+        is_noisy = self._stride > 1 and bool(state.history)  # Noise keeps the centres moving.
+        has_stalled = is_noisy and abs(state.history[-1].inertia - inertia) <= self.tol * inertia
         return lloyd.SolverStep(assigner.centres, inertia, has_stalled, assigner.structure)
 
     def finalize(self, state: SolverState) -> lloyd.FinalResult:

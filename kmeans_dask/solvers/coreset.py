@@ -18,7 +18,7 @@ from kmeans_dask.backends import Backend, dense, derive
 from kmeans_dask.engine.points import Points, open_sample
 from kmeans_dask.model.assigners import Metric, NearestCentre
 from kmeans_dask.solvers import breathing, sample_fit, sample_sizes
-from kmeans_dask.solvers.sampling import Draw, DrawResult, RowScore, Sample, draw
+from kmeans_dask.solvers.sampling import Draw, RowScore, Sample, draw
 
 #: This replaces a rough inertia of zero. Every row that is not on a rough centre is then drawn.
 _TINY_INERTIA = 2.0**-500
@@ -39,7 +39,7 @@ class Coreset(NamedTuple):
     def sample(self, size: int | None = None) -> Sample:
         """Return the coreset, or a smaller one of `size` rows."""
         n_rows = min(self.reduction.size, len(self.lowest.rows))
-        return self.reduction.first(min(size or n_rows, n_rows), DrawResult(self.lowest, n_rows))
+        return self.reduction.first(min(size or n_rows, n_rows), self.lowest)
 
     def is_crowded(self, size: int) -> bool:
         """Return whether far rows leave too little room for others among the first `size` rows."""
@@ -74,7 +74,7 @@ def coreset_draw(points: Points, metric: Metric, k: int, seed: int, size: int) -
     everyone = replace(Draw.uniform(points, size, derive(seed, "all")), is_nested=True)
     if everyone.takes_all and everyone.size <= sample_sizes.fewest_search_rows(k):
         return everyone
-    raw_sample, _ = points.raw.run(*coreset_draws(points.raw, k, seed))
+    raw_sample = points.raw.run(*coreset_draws(points.raw, k, seed))
     _, rough = raw_sample.after_transforms(points.transforms, points.backend)
     if not len(rough.rows):
         return everyone

@@ -24,7 +24,7 @@ from kmeans_dask.model.state import FitProvenance, FitState, SolverState
 from kmeans_dask.solvers import assignment, breathing, coreset, lloyd, sample_sizes, tree
 from kmeans_dask.solvers.balanced import BalancedSolver, SizeBounds, balance_memory
 from kmeans_dask.solvers.initialization import BreathingInit, Initializer, KMeansPlusPlus
-from kmeans_dask.solvers.lloyd import Solver, StoppingRule, lloyd_solver, tolerance
+from kmeans_dask.solvers.lloyd import Solver, StoppingRule, lloyd_solver
 from kmeans_dask.solvers.minibatch import MiniBatchSolver
 from kmeans_dask.solvers.sampling import Draw, draw, draw_memory
 from kmeans_dask.solvers.statistics import CollectStatistics, column_statistics
@@ -156,7 +156,9 @@ class FitSettings:
             return solver.init(centres)
 
     def _rule(self, points: Points) -> StoppingRule:
-        return StoppingRule(self.max_iter, tolerance(points, self.tol), self.min_improvement or 0)
+        """Return the stopping rule. As in scikit-learn, `tol` is relative to the mean variance."""
+        least_shift = self.tol and self.tol * float(column_statistics(points).plain.variance.mean())
+        return StoppingRule(self.max_iter, least_shift, self.min_improvement or 0)
 
     @property
     def _is_brief(self) -> bool:
@@ -202,10 +204,6 @@ class FitSettings:
         elif isinstance(self.initializer, KMeansPlusPlus) and not resume:
             draws = coreset.coreset_draws(raw, self.k, derive(self.seed, "start", 0))
         return [*draws, _digest_draw(raw)] if callback or resume else draws
-
-    def init_memory(self, n_rows: int, workload: Workload) -> MemoryEstimate:
-        """Estimate the memory of the initialisation."""
-        return self.initializer.estimate_memory(self.sample_size or n_rows, workload)
 
     def memory_estimates(self, n_rows: int, workload: Workload) -> list[MemoryEstimate]:
         """Return the memory estimates of the work that the solver does besides `SumClusters`."""

@@ -51,7 +51,7 @@ class StoppingRule(NamedTuple):
     """The limits at which a fit stops."""
 
     max_iter: int
-    least_shift: float = 0.0  #: See `tolerance`.
+    least_shift: float = 0.0  #: The total squared move of the centres at which a fit stops.
     min_improvement: float = 0.0
 
     def reason(self, state: SolverState) -> str | None:
@@ -113,15 +113,6 @@ def with_momentum(step: StepFunction, metric: Metric) -> StepFunction:
         return result._replace(lookahead=metric.project(ahead, result.centres))
 
     return accelerated
-
-
-def tolerance(points: Points, tol: float) -> float:
-    """Convert the user's `tol` to the total squared move of the centres at which a fit stops.
-
-    That is `tol` × the features' mean variance, as in scikit-learn. A `StoppingRule` takes
-    it as `least_shift`.
-    """
-    return tol and tol * float(column_statistics(points).plain.variance.mean())
 
 
 @dataclass(eq=False)
@@ -207,7 +198,7 @@ class MeanSolver(Solver):
         sums = self._sum_clusters(assigner)
         self.sizes, far, empty = sums.counts, None, np.flatnonzero(sums.weights() == 0)
         if self.relocates and len(empty):  # There may be fewer far rows than empty clusters.
-            far = points.run(FarthestRows(assigner, len(empty))).sample
+            far = points.run(FarthestRows(assigner, len(empty)))
             sums, empty = sums.copy(), empty[: len(far.rows)]
             labels = assigner.labels(far.rows, points.backend)
             points.backend.move_rows(sums, far.rows, far.weights, labels, empty)
@@ -455,7 +446,7 @@ class MedianSolver(Solver):
         medians = self._medians(counting, histogram)
         empty = np.flatnonzero(histogram.bin_weights[:, 0, 0] == 0)
         if len(empty):
-            far = points.run(FarthestRows(assigner, len(empty))).sample
+            far = points.run(FarthestRows(assigner, len(empty)))
             medians[empty] = state.centres[empty]
             medians[empty[: len(far.rows)]] = far.rows
         return SolverStep(medians, float(costs.inertia))

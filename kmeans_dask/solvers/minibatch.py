@@ -11,12 +11,12 @@ import numpy as np
 from kmeans_dask import defaults
 from kmeans_dask.backends import Array, Backend, CentreIndex, ceil_div, dense, derive
 from kmeans_dask.engine.points import Points
+from kmeans_dask.io.resources import slices
 from kmeans_dask.model.assigners import Assigner, Metric, NearestCentre
 from kmeans_dask.model.state import SolverState
-from kmeans_dask.solvers import assignment, lloyd, sample_sizes, statistics
+from kmeans_dask.solvers import assignment, lloyd, sample_sizes, sampling, statistics
 from kmeans_dask.solvers.coreset import build_coreset
 from kmeans_dask.solvers.sample_fit import GREEDY_CANDIDATES
-from kmeans_dask.solvers.sampling import Sample, uniform_sample
 
 #: A centre starts each iteration with the weight of this many rows, so no batch moves it far.
 _PRIOR_ROWS = 16
@@ -53,7 +53,7 @@ class MiniBatchSolver(lloyd.Solver):
         points, centres, (k, d) = self.points, state.centres, state.centres.shape
         index = self._index = self._index or points.backend.centre_index(centres)
         size = sample_sizes.minibatch_rows(k, d, self.batch_size)
-        sample = uniform_sample(points, size, derive(self.seed, "round", state.iteration))
+        sample = sampling.uniform_sample(points, size, derive(self.seed, "round", state.iteration))
         held_out = sample.take(slice(min(self.batch_size, len(sample.rows) // 2)))
         prior_weight = _PRIOR_ROWS * sample.weights.mean()
         weights = np.full(k, prior_weight)
@@ -76,7 +76,7 @@ class MiniBatchSolver(lloyd.Solver):
     def finalize(self, state: SolverState) -> lloyd.FinalResult:
         return self._lloyd.finalize(state)
 
-    def _inertia(self, sample: Sample, index: CentreIndex) -> float:
+    def _inertia(self, sample: sampling.Sample, index: CentreIndex) -> float:
         assigner = NearestCentre.of_index(index, self.metric)
         return float((assigner.least_costs(sample.rows, index.backend) * sample.weights).sum())
 
@@ -123,7 +123,7 @@ def partial_fit_step(
 
 
 def _reassign_centres(
-    sample: Sample, assigner: Assigner, weights: Array, seed: int, backend: Backend
+    sample: sampling.Sample, assigner: Assigner, weights: Array, seed: int, backend: Backend
 ) -> tuple[Array, Array]:
     """Move centres from where they are least needed to rows of the sample that lack one.
 
@@ -159,11 +159,9 @@ def _reassign_centres(
 def _cheapest_merge(centres: Array, weights: Array, backend: Backend) -> tuple[float, Array]:
     """Return the least inertia that merging two centres adds (Ward's criterion), and that pair."""
     k, best = len(centres), (np.inf, 0, 1)
-    step = max(1, _MOST_PAIRS // k)
-    for start in range(0, k, step):
-        here = slice(start, start + step)
+    for here in slices(slice(0, k), max(1, _MOST_PAIRS // k)):
         losses = backend.costs(centres[here], centres) / (1 / weights + 1 / weights[here, None])
-        np.fill_diagonal(losses[:, start:], np.inf)
+        np.fill_diagonal(losses[:, here], np.inf)
         first, second = divmod(int(losses.argmin()), k)
-        best = min(best, (losses[first, second], start + first, second))
+        best = min(best, (losses[first, second], here.start + first, second))
     return best[0], np.array(best[1:])

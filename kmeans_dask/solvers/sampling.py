@@ -136,39 +136,30 @@ def all_count_once(dataset: Dataset) -> bool:
     return not dataset.may_skip_rows and "weights" not in dataset.sources
 
 
-class DrawResult(NamedTuple):
-    """The result of a `LowestRows` reduction."""
-
-    sample: Sample
-    n_rows: int  #: The number of rows from which the sample was picked.
-
-
-class _Candidates(NamedTuple):
-    """Rows that may be among those with the lowest keys. They are joined only at the end."""
-
-    samples: list[Sample]
-    n_rows: int  #: The number of rows from which they were picked.
-
-    def lowest(self, count: int) -> tuple[Array, Array, Array]:
-        """Return the `count` lowest keys, and their rows' indices in the input and among these."""
-        keys = np.concatenate([sample.keys for sample in self.samples])
-        indices = np.concatenate([sample.indices for sample in self.samples])
-        order = keys.argsort()  # Without ties, this far quicker sort gives the right order.
-        order = (order if np.diff(keys[order]).all() else np.lexsort((indices, keys)))[:count]
-        return keys[order], indices[order], order
-
-    def thin_out(self, count: int) -> float:
-        """Keep the `count` rows with the lowest keys, in place. Return the highest key left."""
-        key, index, _ = (values[-1] for values in self.lowest(count))
-        for position, sample in enumerate(self.samples):  # One at a time, to bound the memory.
-            stays = (sample.keys < key) | ((sample.keys == key) & (sample.indices <= index))
-            self.samples[position] = sample if stays.all() else sample.take(stays)
-        self.samples[:] = [sample for sample in self.samples if len(sample.keys)]
-        return float(key)
+def _lowest(samples: list[Sample], count: int) -> tuple[Array, Array, Array]:
+    """Return the `count` lowest keys, and their rows' indices in the input and in the samples."""
+    keys = np.concatenate([sample.keys for sample in samples])
+    indices = np.concatenate([sample.indices for sample in samples])
+    order = keys.argsort()  # Without ties, this far quicker sort gives the right order.
+    order = (order if np.diff(keys[order]).all() else np.lexsort((indices, keys)))[:count]
+    return keys[order], indices[order], order
 
 
-class LowestRows(Reduction[_Candidates, DrawResult]):
-    """A reduction that picks the `count` rows with the lowest keys, among keys below `cap`."""
+def _thin_out(samples: list[Sample], count: int) -> float:
+    """Keep the `count` rows with the lowest keys, in place. Return the highest key left."""
+    key, index, _ = (values[-1] for values in _lowest(samples, count))
+    for position, sample in enumerate(samples):  # One at a time, to bound the memory.
+        stays = (sample.keys < key) | ((sample.keys == key) & (sample.indices <= index))
+        samples[position] = sample if stays.all() else sample.take(stays)
+    samples[:] = [sample for sample in samples if len(sample.keys)]
+    return float(key)
+
+
+class LowestRows(Reduction[list[Sample], Sample]):
+    """A reduction that picks the `count` rows with the lowest keys, among keys below `cap`.
+
+    Its partial result lists samples of candidate rows, which are joined only at the end.
+    """
 
     count: int
     cap: float = math.inf
@@ -177,13 +168,13 @@ class LowestRows(Reduction[_Candidates, DrawResult]):
     def keys(self, chunk: Chunk, workspace: Workspace) -> Array:
         """Return a number for each row of the chunk. The rows with the lowest are picked."""
 
-    def start(self, workspace: Workspace) -> Accumulator[_Candidates]:
+    def start(self, workspace: Workspace) -> Accumulator[list[Sample]]:
         """Return an accumulator that lowers its cap on the keys as it finds better rows."""
         samples: list[Sample] = []
-        count, cap, n_seen, n_kept = self.count, self.cap, 0, 0
+        count, cap, n_kept = self.count, self.cap, 0
 
         def add(chunk: Chunk) -> None:
-            nonlocal cap, n_seen, n_kept
+            nonlocal cap, n_kept
             keys = self.keys(chunk, workspace)
             positions = np.flatnonzero(keys < cap)
             if len(positions) > count:
@@ -193,24 +184,23 @@ class LowestRows(Reduction[_Candidates, DrawResult]):
             weights = chosen.weighted(np.ones(len(positions)))
             if len(positions) or not samples:  # Even an empty sample gives the rows' width.
                 samples.append(Sample(keys[positions], chosen.indices, chosen.rows, weights))
-            n_seen, n_kept = n_seen + len(keys), n_kept + len(positions)
+            n_kept += len(positions)
             if n_kept > _SURPLUS * count:
-                highest = _Candidates(samples, n_seen).thin_out(count)
-                cap, n_kept = np.nextafter(highest, np.inf), count
+                cap, n_kept = np.nextafter(_thin_out(samples, count), np.inf), count
 
-        return Accumulator(add, lambda: _Candidates(samples, n_seen))
+        return Accumulator(add, lambda: samples)
 
-    def merge(self, a: _Candidates, b: _Candidates) -> _Candidates:
-        both = _Candidates(a.samples + b.samples, a.n_rows + b.n_rows)
-        if sum(len(sample.keys) for sample in both.samples) > _SURPLUS * self.count:
-            both.thin_out(self.count)
+    def merge(self, a: list[Sample], b: list[Sample]) -> list[Sample]:
+        both = a + b
+        if sum(len(sample.keys) for sample in both) > _SURPLUS * self.count:
+            _thin_out(both, self.count)
         return both
 
-    def finish(self, partial: _Candidates) -> DrawResult:
-        keys, indices, order = partial.lowest(self.count)
-        rows = take_from_all([sample.rows for sample in partial.samples], order)
-        weights = np.concatenate([sample.weights for sample in partial.samples])[order]
-        return DrawResult(Sample(keys, indices, rows, weights), partial.n_rows)
+    def finish(self, partial: list[Sample]) -> Sample:
+        keys, indices, order = _lowest(partial, self.count)
+        rows = take_from_all([sample.rows for sample in partial], order)
+        weights = np.concatenate([sample.weights for sample in partial])[order]
+        return Sample(keys, indices, rows, weights)
 
     def estimate_memory(self, workload: Workload) -> MemoryEstimate:
         return draw_memory(self.count, workload, self.cap < math.inf)
@@ -276,19 +266,18 @@ class Draw(LowestRows):
         is_capped = self.takes_all or self.cap < math.inf
         return draw_memory(self.count, workload, is_capped, is_scored=self.score is not None)
 
-    def finish(self, partial: _Candidates) -> DrawResult:
+    def finish(self, partial: list[Sample]) -> Sample:
         lowest = super().finish(partial)
-        return lowest if self.is_nested else lowest._replace(sample=self.first(self.size, lowest))
+        return lowest if self.is_nested else self.first(self.size, lowest)
 
-    def first(self, size: int, lowest: DrawResult) -> Sample:
+    def first(self, size: int, lowest: Sample) -> Sample:
         """Return the sample that this draw would give if it had only `size` rows.
 
         `lowest` is this draw's result with the rows' own weights, as `is_nested` gives it. The
         returned weights are divided by each row's probability of being picked.
         """
-        keys = lowest.sample.keys
-        threshold = keys[size] if len(keys) > size else self.cap
-        sample = lowest.sample.take(slice(size))
+        threshold = lowest.keys[size] if len(lowest.keys) > size else self.cap
+        sample = lowest.take(slice(size))
         probabilities = self.probabilities(sample.indices, sample.keys, threshold)
         return sample._replace(weights=sample.weights / probabilities)
 
@@ -300,7 +289,7 @@ class Draw(LowestRows):
 
 def draw(points: Points, reduction: Draw) -> Sample:
     """Run a draw and return its sample. Raise if every row is skipped or has the weight zero."""
-    sample = points.run(reduction).sample
+    sample = points.run(reduction)
     if not len(sample.rows):
         column_statistics(points)  # This raises the error that says why no row could be drawn.
     return sample
@@ -349,14 +338,17 @@ class FarthestRows(LowestRows):
         labels = Labels(self.assigner).of(chunk, workspace)
         lengths = np.square(centres).sum(axis=1)[labels]
         apart = workspace.backend.own_costs(chunk.rows, centres, labels) > _ROUNDING * lengths
-        if len(chunk.weights):
-            apart &= chunk.weights > 0
-        return np.where(apart, -Costs(self.assigner).of(chunk, workspace), np.inf)
+        return np.where(chunk.weighted(apart), -Costs(self.assigner).of(chunk, workspace), np.inf)
 
 
 def ranks_within(groups: Array) -> Array:
     """Return each entry's position within its own group, from 0. `groups` must be sorted."""
     return np.arange(len(groups)) - np.searchsorted(groups, groups)
+
+
+def positions_by_label(labels: Array, k: int = 0) -> list[Array]:
+    """Return the ascending positions of each label, from 0 to the highest or at least to k - 1."""
+    return np.split(labels.argsort(kind="stable"), np.bincount(labels, minlength=k).cumsum()[:-1])
 
 
 class RowsByGroup(NamedTuple):

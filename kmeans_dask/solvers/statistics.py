@@ -1,4 +1,4 @@
-"""Column statistics: moments and ranges, counts of missing values, and exact order statistics.
+"""Column statistics: moments and ranges, counts of values, and exact order statistics.
 
 Order statistics, such as medians, take few scans (after Floyd and Rivest, 1975). A bracket is an
 interval of a column's values that should hold a wanted rank. A scan samples the values in a
@@ -10,7 +10,7 @@ millions of rows.
 import array
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -128,6 +128,24 @@ def missing_fractions(points: Points) -> Array | None:
     return None if counts is None else counts[:-1] / counts[-1]
 
 
+def add_counts(a: Sequence[Array], b: Sequence[Array]) -> list[Array]:
+    """Merge two tables of counts, and return the columns of the result, sorted by its keys.
+
+    A table's columns are its keys, then the number of rows with each key, and then the index of the
+    first such row.
+    """
+    *keys, counts, rows = map(np.concatenate, zip(a, b, strict=True))
+    order = np.lexsort(keys[::-1])
+    for column in (*keys, counts, rows):
+        column[:] = column[order]
+    del order
+    is_first = np.ones(len(counts), bool)
+    is_first[1:] = np.any([key[1:] != key[:-1] for key in keys], axis=0)
+    starts = np.flatnonzero(is_first)
+    counts, rows = np.add.reduceat(counts, starts), np.minimum.reduceat(rows, starts)
+    return [*(key[starts] for key in keys), counts, rows]
+
+
 #: A bracket extends this many standard deviations to each side. One in 15,000 misses its rank.
 _REACH = 4
 #: A smaller sample of values would hardly narrow a bracket. A larger first one is slow to sort.
@@ -155,8 +173,12 @@ class _Bracket(NamedTuple):
     values: Array = np.empty(0)  #: A sample of the values inside, or all of them.
 
 
+#: The `counts` of all the brackets as rows of one array, and the `values` of each.
+_Findings = tuple[Array, list[Array]]
+
+
 @dataclass(frozen=True, eq=False)
-class _SampleBrackets(Reduction[list[_Bracket], list[_Bracket]]):
+class _SampleBrackets(Reduction[_Findings, list[_Bracket]]):
     """A reduction that looks at some intervals (brackets) of columns' values, to find ranks.
 
     For each interval, it counts the values below, inside and above it, and samples those inside.
@@ -170,7 +192,7 @@ class _SampleBrackets(Reduction[list[_Bracket], list[_Bracket]]):
         """Return the probability with which a value inside the bracket is sampled."""
         return max(self.probability, _FEWEST_VALUES / max(bracket.expected, 1))
 
-    def start(self, workspace: Workspace) -> Accumulator[list[_Bracket]]:
+    def start(self, workspace: Workspace) -> Accumulator[_Findings]:
         counts = np.zeros((len(self.brackets), 5), np.int64)
         buffers = [array.array("d") for _ in self.brackets]
 
@@ -191,20 +213,14 @@ class _SampleBrackets(Reduction[list[_Bracket], list[_Bracket]]):
                     taken = inside & (draws[rows] < self.probability_in(bracket))
                     buffers[i].frombytes(within[taken].tobytes())
 
-        def result() -> list[_Bracket]:
-            found = zip(self.brackets, counts, buffers, strict=True)
-            return [b._replace(counts=own, values=np.array(values)) for b, own, values in found]
+        return Accumulator(add, lambda: (counts, [np.array(values) for values in buffers]))
 
-        return Accumulator(add, result)
+    def merge(self, a: _Findings, b: _Findings) -> _Findings:
+        return a[0] + b[0], [np.concatenate(values) for values in zip(a[1], b[1], strict=True)]
 
-    def merge(self, a: list[_Bracket], b: list[_Bracket]) -> list[_Bracket]:
-        return [
-            ours._replace(counts=ours.counts + counts, values=np.append(ours.values, values))
-            for ours, (*_, counts, values) in zip(a, b, strict=True)
-        ]
-
-    def finish(self, partial: list[_Bracket]) -> list[_Bracket]:
-        return [bracket._replace(values=np.sort(bracket.values)) for bracket in partial]
+    def finish(self, partial: _Findings) -> list[_Bracket]:
+        found = zip(self.brackets, *partial, strict=True)
+        return [b._replace(counts=counts, values=np.sort(values)) for b, counts, values in found]
 
     def estimate_memory(self, workload: Workload) -> MemoryEstimate:
         n_values = sum(b.expected * min(1, self.probability_in(b)) for b in self.brackets)
@@ -231,13 +247,11 @@ def order_statistics(points: Points, ranks: set[Rank], first: list[_Bracket]) ->
     """
     by_column = {bracket.column: bracket for bracket in first}
     found = {rank: _locate(rank[1], by_column[rank[0]]) for rank in ranks}
-    for seed in itertools.count(1):
-        pending = {rank: own for rank, own in found.items() if isinstance(own, _Bracket)}
-        if not pending:
-            break
+    seeds = itertools.count(1)
+    while pending := {rank: own for rank, own in found.items() if isinstance(own, _Bracket)}:
         brackets, groups = zip(*_shared_brackets(pending), strict=True)
         probability = _room(points) / (sum(bracket.expected for bracket in brackets) + 1)
-        sampled = points.run(_SampleBrackets(list(brackets), probability, seed))
+        sampled = points.run(_SampleBrackets(list(brackets), probability, next(seeds)))
         for members, bracket in zip(groups, sampled, strict=True):
             found |= {rank: _locate(rank[1], bracket) for rank in members}
     # Whether a zero is negative could depend on the order of the rows.

@@ -15,7 +15,7 @@ from kmeans_dask.model.state import SolverState
 from kmeans_dask.solvers.lloyd import MeanSolver, SolverStep
 from kmeans_dask.solvers.sample_fit import SampleFit
 from kmeans_dask.solvers.sample_sizes import PROBE_TRIAL_ROWS
-from kmeans_dask.solvers.sampling import Draw, Sample, draw
+from kmeans_dask.solvers.sampling import Draw, Sample, draw, positions_by_label
 
 #: With `branching="auto"`, levels are added until a node has at most about this many children.
 _MOST_CHILDREN = 160
@@ -82,7 +82,7 @@ class TreeSolver(MeanSolver):
         for depth in reversed(range(len(nodes))):
             used, parents[depth + 1] = np.unique(parents[depth + 1], return_inverse=True)
             nodes[depth], parents[depth] = nodes[depth][used], parents[depth][used]
-        level = _groups(parents.pop())  # Each node is the list of its leaves.
+        level = positions_by_label(parents.pop())  # Each node is the list of its leaves.
         for depth in itertools.count(len(nodes)):
             counts = [self._n_children(len(own), depth) for own in level]
             if sum(counts) == self.k:
@@ -126,7 +126,7 @@ class TreeSolver(MeanSolver):
         labels = backend.centre_index(centres, n_rows=len(leaves)).nearest(leaves)
         used, labels = np.unique(labels, return_inverse=True)
         if len(used) > 1:
-            return centres[used], _groups(labels)
+            return centres[used], positions_by_label(labels)
         return centres, np.array_split(sample.indices, count)  # The leaves are all equal.
 
 
@@ -138,11 +138,6 @@ def _levels_for(k: int, branching: int) -> int:
 def _owners(counts: list[int]) -> Array:
     """Return the parent of each node of a level, given each parent's number of children."""
     return np.repeat(np.arange(len(counts), dtype=np.int32), counts)
-
-
-def _groups(labels: Array) -> list[Array]:
-    """Return the positions of each label, from 0 to the highest."""
-    return np.split(labels.argsort(kind="stable"), np.bincount(labels).cumsum()[:-1])
 
 
 def _with_enough_probes(tree: Tree, sample: Sample, backend: Backend) -> Tree:

@@ -1,4 +1,4 @@
-"""The list of input formats, and the choice of one for a path or an object.
+"""The list of input formats, the choice of one for a path or an object, and a path's manifest.
 
 Each format imports its library only when it opens data. That is why Zarr's format is declared here,
 apart from its code in `kmeans_dask.io.zarr`.
@@ -7,7 +7,6 @@ apart from its code in `kmeans_dask.io.zarr`.
 import contextlib
 import functools
 import glob
-import itertools
 import os
 import re
 from collections.abc import Sequence
@@ -177,10 +176,10 @@ def manifest_of(
     manifest = Manifest.joined([_listed(location, format, version) for location in paths])
     listing.refuse_repeats(manifest.stores or manifest.locations * (manifest.snapshot is None))
     manifest = condition.applied_to(manifest) if condition else manifest
-    sides = (_BY_NAME[manifest.format].side_files_of(file).items() for file in manifest.locations)
+    sides = map(_BY_NAME[manifest.format].side_files_of, manifest.locations)
     version = manifest.snapshot.version if manifest.snapshot else None
     relist = functools.partial(manifest_of, paths, format, version, condition)
-    side_files = dict(itertools.chain.from_iterable(sides))
+    side_files = {name: own for beside in sides for name, own in beside.items()}
     return replace(manifest, side_files=side_files, relist=relist if manifest.files else None)
 
 
@@ -191,10 +190,10 @@ def _listed(location: str, format: str | None, version: int | None) -> Manifest:
         format = "zarr"
     elif format is None and listing.is_folder(location):
         named = _BY_NAME.get(listing.table_format_at(location) or "", named)
-    if "version" in named.settings:
+    if named.name and "version" in named.settings:
         from kmeans_dask.io.formats.versioned import snapshot_manifest  # It loads Arrow.
 
-        return snapshot_manifest(named, location, version)
+        return snapshot_manifest(named.name, location, version)
     if version is not None:
         raise SettingError(f"version is only for Delta and Iceberg tables, and {location} is none.")
     if format == "zarr":

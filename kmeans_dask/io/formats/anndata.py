@@ -1,7 +1,6 @@
 """AnnData's layout of matrices and tables, which is the same in Zarr and HDF5, and .h5ad files."""
 
 import contextlib
-import functools
 import re
 from abc import abstractmethod
 from collections import Counter
@@ -12,11 +11,10 @@ import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import DataError, did_you_mean
-from kmeans_dask.io.cf import LazyArray, without_nodata
+from kmeans_dask.io import cf, grids
 from kmeans_dask.io.columns import ArrayColumn, Column, ColumnLookup
 from kmeans_dask.io.formats.base import GROUP_SETTINGS, Format, Opened, has_ending
 from kmeans_dask.io.formats.sparse import SparseSource
-from kmeans_dask.io.grids import ArrayReader, column_source, source_of
 from kmeans_dask.io.manifest import Manifest, StoredFile, import_extra
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source, check_numbers
@@ -41,11 +39,11 @@ class Hierarchy(ColumnLookup):
         """Return the attributes of the group or array at a path, or None if there is none."""
 
     @abstractmethod
-    def array(self, path: str) -> LazyArray:
+    def array(self, path: str) -> cf.LazyArray:
         """Return the undecoded array of any type at a path, or raise if there is none."""
 
     @abstractmethod
-    def array_reader(self, path: str, options: ReadOptions) -> ArrayReader:
+    def array_reader(self, path: str, options: ReadOptions) -> grids.ArrayReader:
         """Return a reader of the numbers at a path, or raise if there are none."""
 
     def is_sparse(self, path: str) -> bool:
@@ -59,7 +57,7 @@ class Hierarchy(ColumnLookup):
         if self._encoding_of(path) == "dataframe":
             raise DataError(f"{path} in {self.origin} is a table. Store it as an array of numbers.")
         if not self.is_sparse(path):
-            return source_of(self.array_reader(path, self.options), self.options, names)
+            return grids.source_of(self.array_reader(path, self.options), self.options, names)
         name = f"{self.origin}/{path}".rstrip("/")
         attributes = self.attributes(path) or {}
         form = attributes.get("encoding-type") or attributes.get("h5sparse_format") or ""
@@ -70,7 +68,7 @@ class Hierarchy(ColumnLookup):
                 "`shape`. Write it with anndata, or name another with `array`."
             )
 
-        def open_array(part: str) -> ArrayReader:
+        def open_array(part: str) -> grids.ArrayReader:
             return self.array_reader(f"{path}/{part}".lstrip("/"), self.options.for_companion())
 
         shape, by_column = tuple(map(int, shape)), form.startswith("csc")
@@ -96,11 +94,10 @@ class Hierarchy(ColumnLookup):
     def _decoded(self, path: str) -> Column:
         """Return the column at a path, with AnnData's categorical or nullable encoding undone."""
         if (kind := self._encoding_of(path)) == "categorical":
-            take = functools.partial(_take, _whole(self._decoded(f"{path}/categories")))
-            return _EncodedColumn(take, self._decoded(f"{path}/codes"))
+            categories = _whole(self._decoded(f"{path}/categories"))
+            return _EncodedColumn(self._decoded(f"{path}/codes"), categories=categories)
         if kind.startswith("nullable"):
-            values, mask = self._decoded(f"{path}/values"), self._decoded(f"{path}/mask")
-            return _EncodedColumn(_apply_mask, values, mask)
+            return _EncodedColumn(self._decoded(f"{path}/values"), self._decoded(f"{path}/mask"))
         if "categories" in (self.attributes(path) or {}):
             raise DataError(
                 f"{path} in {self.origin} holds categories as anndata did before 0.8. Read and "
@@ -116,7 +113,7 @@ class Hierarchy(ColumnLookup):
         path = self._path_of(name)
         if self._encoding_of(path).startswith(("categorical", "nullable", "string")):
             return super().numbers(name, role, shape)
-        return column_source(self.array_reader(path, self.options.for_companion()), shape)
+        return grids.column_source(self.array_reader(path, self.options.for_companion()), shape)
 
 
 def unique_names(names: Iterable[str]) -> tuple[str, ...]:
@@ -141,32 +138,27 @@ def _whole(column: Column) -> Any:
 
 
 class _EncodedColumn(Column):
-    """A column that is stored as several arrays (`parts`), such as values and a mask.
+    """A column that is stored as values with a `mask` of the missing ones, or as codes.
 
-    `decode` takes the same row range of each part, as Arrow arrays, and returns the column's cells.
+    A code is a position in the Arrow array `categories`. A negative code means a missing value.
     """
 
-    def __init__(self, decode: Callable[..., Any], *parts: Column) -> None:
-        self.name, self.origin, self.shape = parts[0].name, parts[0].origin, parts[0].shape
-        self._decode, self._parts = decode, parts
+    def __init__(self, values: Column, mask: Column | None = None, categories: Any = None) -> None:
+        self.name, self.origin, self.shape = values.name, values.origin, values.shape
+        self._values, self._mask, self._categories = values, mask, categories
 
     def reader(self) -> Callable[[slice], Any]:
-        readers = [part.reader() for part in self._parts]
-        return lambda rows: self._decode(*(read(rows) for read in readers))
+        import pyarrow.compute as pc
 
+        read_values, read_mask = self._values.reader(), self._mask.reader() if self._mask else None
 
-def _take(categories: Any, codes: Any) -> Any:
-    """Return the category of each code. A negative code means a missing value."""
-    import pyarrow.compute as pc
+        def read(rows: slice) -> Any:
+            values = read_values(rows)
+            if read_mask:
+                return pc.if_else(read_mask(rows), None, values)
+            return self._categories.take(pc.if_else(pc.less(values, 0), None, values))
 
-    return categories.take(pc.if_else(pc.less(codes, 0), None, codes))
-
-
-def _apply_mask(values: Any, is_missing: Any) -> Any:
-    """Return Arrow values with null wherever the mask is true."""
-    import pyarrow.compute as pc
-
-    return pc.if_else(is_missing, None, values)
+        return read
 
 
 @contextlib.contextmanager
@@ -201,13 +193,12 @@ def _fields_of(node: Any) -> tuple[str, ...]:
 
 def _listing(root: Any) -> list[str]:
     """Return the paths of an .h5ad file's matrices and `obs` columns, for a message."""
-    groups = {name: root[name] for name in ("obsm", "layers", "obs") if name in root}
-    members = {name: _fields_of(node) or list(node) for name, node in groups.items()}
-    paths = [f"{group}/{name}" for group in members for name in members[group]]
+    groups = [group for group in ("obsm", "layers", "obs") if group in root]
+    paths = [f"{group}/{n}" for group in groups for n in _fields_of(root[group]) or root[group]]
     return ["X", *paths] if "X" in root else paths
 
 
-class _Dataset(ArrayReader):
+class _Dataset(grids.ArrayReader):
     """An HDF5 dataset, or one field of a structured one, read with NaN for `nodata`."""
 
     def __init__(self, file: StoredFile, path: str, nodata: float | None = None) -> None:
@@ -230,7 +221,7 @@ class _Dataset(ArrayReader):
                 values = dataset.fields(field)[selection[0]][(slice(None), *selection[1:])]
             else:
                 values = dataset[selection]
-        return without_nodata(values, self._nodata)
+        return cf.without_nodata(values, self._nodata)
 
     def probe(self) -> None:
         with _opened(self._file):
@@ -254,10 +245,10 @@ class H5adFile(Hierarchy):
                 return {"_index": fields[0]}
             return None if node is None else dict(node.attrs)
 
-    def array(self, path: str) -> LazyArray:
+    def array(self, path: str) -> cf.LazyArray:
         return _Dataset(self._file, path)
 
-    def array_reader(self, path: str, options: ReadOptions) -> ArrayReader:
+    def array_reader(self, path: str, options: ReadOptions) -> grids.ArrayReader:
         array = _Dataset(self._file, path, options.nodata)
         check_numbers(array.dtype, array.name)
         return array

@@ -15,15 +15,12 @@ import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import AmbiguousInputError, DataError, did_you_mean
-from kmeans_dask.io import cf, columns
-from kmeans_dask.io.filesystems import absolute
+from kmeans_dask.io import cf, columns, filesystems, grids, source
 from kmeans_dask.io.formats import in_memory
 from kmeans_dask.io.formats.anndata import H5adFile, unique_names
 from kmeans_dask.io.formats.base import ARRAY_SETTINGS, GROUP_SETTINGS, Format, Opened, is_instance
-from kmeans_dask.io.grids import FeatureMaps, check_stacking, feature_axes, picked_columns
 from kmeans_dask.io.manifest import Manifest
 from kmeans_dask.io.options import ReadOptions
-from kmeans_dask.io.source import names_from
 
 #: The name of the dimension along which a dataset's variables are stacked as features.
 _STACKED = "kmeans_dask_variable"
@@ -47,40 +44,41 @@ def _open_cube(data: Any, options: ReadOptions) -> Opened:
     """Open an xarray object, decoded by the CF conventions. Results get its coordinates."""
     import xarray
 
-    window = cf.window_of(_coordinates(data, data.coords), options.select or {}, "X")
+    window = cf.window_of(_coordinates(data, data.coords).arrays, options.select or {}, "X")
     data = data.isel({dim: slice(own.start, own.stop) for dim, own in window.items()})
     cube, is_masked, options = _one_array(data, options)
     if is_instance(data, "xarray", "DataArray") and data.ndim == 2:
-        source = in_memory.open_matrix(cube, replace(options, nodata=None))
-        source.masked, source.window = is_masked, window
-        return Opened(source)
-    axes = feature_axes("X", cube.ndim, cube.dims, cube.coords, options)
+        rows = in_memory.open_matrix(cube, replace(options, nodata=None))
+        rows.masked, rows.window = is_masked, window
+        return Opened(rows)
+    axes = grids.feature_axes("X", cube.ndim, cube.dims, cube.coords, options)
     dims = [cube.dims[axis] for axis in axes]
     grid = {dim: side for dim, side in cube.sizes.items() if dim not in dims}
     matrix = cube.transpose(*grid, *dims).data.reshape(math.prod(grid.values()), -1)
     if len(dims) < 2:
-        bands = names_from(cube[dims[0]].to_numpy()) if dims else None
+        bands = source.names_from(cube[dims[0]].to_numpy()) if dims else None
         bands = cf.matching_names(options.columns, bands, _descriptions(cube, bands))
-        maps, (taken, names) = None, picked_columns(bands, options, "X")
+        maps, (taken, names) = None, grids.picked_columns(bands, options, "X")
     else:
         may_drop = (options.skip_missing or is_masked) and cube.dtype.kind == "f"
         find = (lambda: np.asarray(~np.isnan(matrix).all(axis=0))) if may_drop else None
         sides = {dim: cube.sizes[dim] for dim in dims}
-        maps = FeatureMaps("X", sides, cf.Coordinates(_coordinates(cube, dims)), options, find)
+        maps = grids.FeatureMaps("X", sides, _coordinates(cube, dims), options, find)
         taken, names = maps.cells, maps.names
     plain = replace(options, columns=None, feature_dim=None, nodata=None)
-    source = in_memory.open_matrix(matrix if taken is None else matrix[:, taken], plain)
-    source.feature_names, source.maps, source.masked, source.window = names, maps, is_masked, window
+    rows = in_memory.open_matrix(matrix if taken is None else matrix[:, taken], plain)
+    rows.feature_names, rows.maps, rows.masked, rows.window = names, maps, is_masked, window
     coordinates = cube.isel(dict.fromkeys(dims, 0), drop=True).coords
     zeros = np.broadcast_to(0, tuple(grid.values()))
-    source.cube = xarray.DataArray(zeros, coordinates, tuple(grid))
-    return Opened(source)
+    rows.cube = xarray.DataArray(zeros, coordinates, tuple(grid))
+    return Opened(rows)
 
 
-def _coordinates(data: Any, names: Iterable[str]) -> dict[str, cf.LazyArray]:
+def _coordinates(data: Any, names: Iterable[str]) -> cf.Coordinates:
     """Return the 1-D coordinates of an xarray object that are among `names`."""
     found = ((name, data.coords[name]) for name in names if name in data.coords)
-    return {name: cf.InMemoryCoordinate(c.dims, c, c.attrs) for name, c in found if c.ndim == 1}
+    arrays = {name: cf.InMemoryCoordinate(c.dims, c, c.attrs) for name, c in found if c.ndim == 1}
+    return cf.Coordinates(arrays)
 
 
 def _one_array(data: Any, options: ReadOptions) -> tuple[Any, bool, ReadOptions]:
@@ -112,7 +110,7 @@ def _one_array(data: Any, options: ReadOptions) -> tuple[Any, bool, ReadOptions]
             f"X holds {shapes}. Name the points with `array`, or one variable per feature with "
             "`columns`."
         )
-    check_stacking(options, "X", data[names[0]].dims)
+    grids.check_stacking(options, "X", data[names[0]].dims)
     arrays, are_masked = zip(*(_decoded(data[name], options.nodata) for name in names), strict=True)
     cube = data[names].assign(dict(zip(names, arrays, strict=True))).to_dataarray(_STACKED)
     return cube, any(are_masked), replace(options, feature_dim=_STACKED)
@@ -161,12 +159,11 @@ def _decoded(array: Any, nodata: float | None) -> tuple[Any, bool]:
     values = work(array.data) if array.chunks is None else array.data.map_blocks(work)
     decoded = array.copy(deep=False, data=values)
     if is_by_band:
-        scales, offsets = (
-            array["band"].copy(data=np.take(attributes[each], array["band"] - 1))
-            if each in attributes
-            else scaling[common]
-            for each, common in zip(_BY_BAND, cf.SCALING, strict=True)
-        )
+        for each, common in zip(_BY_BAND, cf.SCALING, strict=True):
+            if each in attributes:
+                by_band = np.take(attributes[each], array["band"] - 1)
+                scaling[common] = array["band"].copy(data=by_band)
+        scales, offsets = (scaling[name] for name in cf.SCALING)
         decoded = (decoded * scales + offsets).assign_attrs(attributes)
     declares = any((attributes | encoding).get(name) is not None for name in cf.MASKING)
     return decoded, declares or nodata is not None or (is_netcdf and packing.masked)
@@ -239,9 +236,9 @@ def _open_anndata(data: Any, options: ReadOptions) -> Opened:
     if is_stored:
         if data.is_view:
             raise DataError("X is a view of a backed AnnData. Pass its `.to_memory()`.")
-        manifest = Manifest.of_paths(absolute(data.filename), "h5ad", [absolute(data.filename)])
+        manifest = Manifest.of_paths(file := filesystems.absolute(data.filename), "h5ad", [file])
         return Opened(H5adFile(manifest, options).rows(path, variables), obs)
-    taken, names = picked_columns(variables, options, "X")
+    taken, names = grids.picked_columns(variables, options, "X")
     matrix = matrix if taken is None else matrix[:, taken]
     rows = in_memory.open_matrix(matrix, replace(options, columns=None))
     rows.feature_names = names

@@ -22,11 +22,10 @@ import numpy as np
 from kmeans_dask.backends.reference.arrays import Array, ceil_div, working_dtype
 from kmeans_dask.backends.reference.rows import SparseRows, joined
 from kmeans_dask.errors import DataError
-from kmeans_dask.io import cf, source
+from kmeans_dask.io import cf, grids, source
 from kmeans_dask.io.columns import Column, as_codes
 from kmeans_dask.io.formats.base import ARRAY_SETTINGS, Format, Opened, is_instance, refuse_column
 from kmeans_dask.io.formats.sparse import check_matrix, sparse_rows
-from kmeans_dask.io.grids import is_transposed, picked_columns
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import BlockSizes, RowSizes, Source, SuppliedSource, check_numbers
 
@@ -40,7 +39,7 @@ def _select_features(
     they may not hold numbers.
     """
     is_xarray = is_instance(data, "xarray", "DataArray")
-    transposed = is_transposed(options, "X", data.dims if is_xarray else ())
+    transposed = grids.is_transposed(options, "X", data.dims if is_xarray else ())
     labels, places = _feature_labels(data, transposed), None
     if options.columns and (_as_names(labels) or not options.positional):
         if not labels:
@@ -291,11 +290,9 @@ def _open_through_arrow(data: Any, options: ReadOptions) -> Source:
         notes = data.schema.pandas_metadata if is_instance(data, "pyarrow", "Table") else None
         levels = (notes or {}).get("index_columns", [])
         columns = [(n, c) for n, c in columns if n not in levels and not _LEVEL.fullmatch(str(n))]
-    n_numeric = sum(features.holds_numbers(cells) for _, cells in columns)
-    if found := features.vector_column(dict(columns), n_numeric, options):
-        name, length = found
-        vectors = features.vectors_in(dict(columns)[name], f"X, column {name!r}", length)
-        return _open_array(vectors, plain)
+    if found := features.vector_column(columns, options):
+        name, cells, length = found
+        return _open_array(features.vectors_in(cells, f"X, column {name!r}", length), plain)
     if is_instance(data, "pandas", "DataFrame", "Series") or not columns or None in labels:
         return _open_array(data, options)
     rows = _open_array(features.numbers_in(columns), plain)
@@ -317,8 +314,8 @@ def _open_scipy_sparse(data: Any, options: ReadOptions) -> Source:
     if is_instance(data, "pandas", "DataFrame"):
         matrix, names = _select_features(data, options, lambda frame: frame.sparse.to_coo().tocsr())
     else:
-        names = picked_columns(None, options, "X")[1]
-        matrix = data.T if is_transposed(options, "X") else data
+        names = grids.picked_columns(None, options, "X")[1]
+        matrix = data.T if grids.is_transposed(options, "X") else data
     rows = MemorySource(sparse_rows(matrix, "X"), "X", names)
     rows.dtype = matrix.dtype  # Exact sums of a narrower type are faster.
     return rows
@@ -356,10 +353,9 @@ def _keeps_values(dtype: np.dtype[Any], block: Any) -> bool:
     """Return whether a block can be cast to a dtype without changing any value."""
     if block.size == 0 or block.dtype == dtype:
         return True
-    if block.dtype.kind not in "biuf":
-        return False
     with np.errstate(invalid="ignore", over="ignore"):
-        return bool(np.array_equal(block.astype(dtype), block, equal_nan=True))
+        is_real = block.dtype.kind in "biuf"
+        return is_real and bool(np.array_equal(block.astype(dtype), block, equal_nan=True))
 
 
 def _checked_array(data: Any, name: str) -> Any:
@@ -400,27 +396,26 @@ def _frame_as_array(frame: Any, name: str) -> Any:
     if frame.ndim == 1:
         return _frame_as_array(frame.to_frame(), name)[:, 0]
     meta = frame._meta.astype(working_dtype(np.result_type(np.uint8, *_numpy_types(frame, name))))
-    plain = frame.map_partitions(_plain_partition, meta, name, meta=meta, enforce_metadata=False)
-    return _as_array(plain)
+    return _as_array(frame, meta, _plain_partition, meta, name)
 
 
-def _as_array(frame: Any) -> Any:
+def _as_array(frame: Any, meta: Any, convert: Callable[..., Any], *arguments: Any) -> Any:
     """Convert a Dask frame to an array with one block per partition.
 
-    The labels then have the frame's partitions, so the caller can assign them to a column.
+    `convert(partition, *arguments)` gives each block, as a pandas frame like `meta`. The labels
+    then have the frame's partitions, so the caller can assign them to a column.
     """
     import dask
 
+    plain = frame.map_partitions(convert, *arguments, meta=meta, enforce_metadata=False)
     # Tuning joins the reads of small Parquet files, and so changes the number of partitions.
     with dask.config.set({"optimization.tune.active": False}):
-        array = frame.to_dask_array()
+        array = plain.to_dask_array()
     return array.compute_chunk_sizes()
 
 
 def _vectors_as_array(frame: Any, options: ReadOptions) -> Any:
     """Return a Dask frame's column of vectors as an array, or None if its first rows have none."""
-    import pandas
-
     from kmeans_dask.io.tables.features import FRAME_SAMPLE_ROWS, vector_column
 
     frame = frame.to_frame() if frame.ndim == 1 else frame
@@ -428,14 +423,13 @@ def _vectors_as_array(frame: Any, options: ReadOptions) -> Any:
     if not (names := [name for name in names if name in (options.columns or names)]):
         return None
     partitions = (delayed.compute() for delayed in frame[names].to_delayed())
-    head = next(filter(len, partitions), frame._meta[names])[:FRAME_SAMPLE_ROWS]
-    n_numeric = sum(dtype.kind in "iuf" for dtype in frame.dtypes)
-    if not (found := vector_column(dict(head.items()), n_numeric, options)):
+    head = next(filter(len, partitions), frame._meta[names]).iloc[:FRAME_SAMPLE_ROWS]
+    # The empty columns of `_meta` show how many hold numbers.
+    if not (found := vector_column([*head.items(), *frame._meta.items()], options)):
         return None
-    name, length = found
-    meta = pandas.DataFrame(np.empty((0, length)))
-    rows = frame[name].map_partitions(_vector_partition, length, meta=meta, enforce_metadata=False)
-    return _as_array(rows)
+    name, _, length = found
+    meta = _vector_partition(frame._meta[name], length)
+    return _as_array(frame[name], meta, _vector_partition, length)
 
 
 def _vector_partition(cells: Any, length: int) -> Any:
@@ -531,10 +525,11 @@ def _is_dask(data: Any) -> bool:
 def _open_dask(data: Any, options: ReadOptions) -> Source:
     """Return the rows of a Dask array or frame."""
     if _is_dask_sparse(data):
-        picked_columns(None, options, "X")  # It raises for `columns`: the features have no names.
+        # This raises for `columns`, because the features have no names.
+        grids.picked_columns(None, options, "X")
         check_matrix(data, "X")
         data = _with_known_chunks(data)
-        return DaskSparseSource(data.T if is_transposed(options, "X") else data, "X")
+        return DaskSparseSource(data.T if grids.is_transposed(options, "X") else data, "X")
     if _is_frame(data) and (vectors := _vectors_as_array(data, options)) is not None:
         data, options = vectors, replace(options, columns=None)
     array, names = _select_features(data, options, lambda own: _checked_array(own, "X"))
@@ -646,8 +641,7 @@ def _open_matrix_column(
     values = values if values.ndim else np.broadcast_to(values, shape)
     if values.ndim != 1:
         raise DataError(f"{name} has shape {values.shape}. It needs one number per row.")
-    kind = DaskSource if is_dask else MemorySource
-    return kind(values[:, None], name)
+    return (DaskSource if is_dask else MemorySource)(values[:, None], name)
 
 
 #: Objects that stand for a query or for files, each with what to pass in its place.

@@ -61,15 +61,12 @@ class _Group(ColumnLookup):
         """
         import xarray
 
-        engine = "scipy" if self._is_classic else engine_for_version_4(self.origin)
-        options: dict[str, Any] = {"engine": engine, "decode_cf": False, "cache": False}
+        options: dict[str, Any] = {"engine": "scipy", "decode_cf": False, "cache": False}
+        options["create_default_indexes"] = False
         if not self._is_classic:
-            options |= {"group": self._group, "phony_dims": "sort"}
-        with (
-            _LOCK,
-            self.file.for_library() as source,
-            xarray.open_dataset(source, create_default_indexes=False, **options) as found,
-        ):
+            engine = engine_for_version_4(self.origin)
+            options |= {"engine": engine, "group": self._group, "phony_dims": "sort"}
+        with _LOCK, self.file.for_library() as file, xarray.open_dataset(file, **options) as found:
             yield found
 
     def column(self, name: str) -> Column:
@@ -122,13 +119,10 @@ class _Variable(grids.ArrayReader):
         with self._group.opened() as dataset:
             every = dataset.variables
             names = [*dims, *listed_names(self.attributes, dataset.attrs)]
-            names = [name for name in names if name in every and set(every[name].dims) <= set(dims)]
-            bounds = [every[name].attrs.get("bounds") for name in names]
-            names += [name for name in bounds if name in every]
-            arrays = {
-                name: InMemoryCoordinate(every[name].dims, np.array(every[name]), every[name].attrs)
-                for name in names
-            }
+            found = {n: every[n] for n in names if n in every and set(every[n].dims) <= set(dims)}
+            bounds = [variable.attrs.get("bounds") for variable in found.values()]
+            found |= {name: every[name] for name in bounds if name in every}
+            arrays = {n: InMemoryCoordinate(v.dims, np.array(v), v.attrs) for n, v in found.items()}
         return Coordinates(arrays, self.attributes.get("grid_mapping"))
 
 

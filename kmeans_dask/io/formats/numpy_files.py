@@ -9,10 +9,9 @@ import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import DataError
-from kmeans_dask.io import cf, joining
+from kmeans_dask.io import cf, grids, joining
 from kmeans_dask.io.formats.base import ARRAY_SETTINGS, Format, Opened, has_ending
 from kmeans_dask.io.formats.sparse import SparseSource
-from kmeans_dask.io.grids import ArrayReader, column_source, source_of
 from kmeans_dask.io.manifest import Manifest, StoredFile
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Source, check_numbers
@@ -21,7 +20,7 @@ from kmeans_dask.io.source import Source, check_numbers
 _BFLOAT16 = np.dtype("V2")
 
 
-def npy_reader(manifest: Manifest, options: ReadOptions) -> ArrayReader:
+def npy_reader(manifest: Manifest, options: ReadOptions) -> grids.ArrayReader:
     """Return a reader of a manifest's .npy files, joined along their first axis."""
     name = manifest.name
     files = manifest.stored_files("a .npy file of numbers", options.trusts_marks)
@@ -39,7 +38,7 @@ def read_header(stream: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     return np.lib.format.read_array_header_2_0(stream)
 
 
-class NpyReader(ArrayReader):
+class NpyReader(grids.ArrayReader):
     """One .npy file. A local file is memory-mapped, and a remote one is read by byte ranges.
 
     The file is mapped anew for each read, so that pages already read do not count as the process's
@@ -96,7 +95,7 @@ class NpyReader(ArrayReader):
 
 def _open_npy(data: Manifest, options: ReadOptions) -> Opened:
     """Open one .npy file, or several whose rows follow one another."""
-    rows = source_of(array := npy_reader(data, options), options)
+    rows = grids.source_of(array := npy_reader(data, options), options)
     needs_rows_first = isinstance(array, joining.JoinedArrays) or array.is_remote
     if needs_rows_first and rows.feature_axis == 0:
         raise DataError(
@@ -106,7 +105,7 @@ def _open_npy(data: Manifest, options: ReadOptions) -> Opened:
     return Opened(rows)
 
 
-class _NpzArray(ArrayReader):
+class _NpzArray(grids.ArrayReader):
     """One array inside a .npz file. It can only be read whole."""
 
     def __init__(self, file: StoredFile, member: str) -> None:
@@ -133,8 +132,7 @@ def _open_npz(data: Manifest, options: ReadOptions) -> Opened:
                 f"{file.name} holds the arrays {list(archive)[:20]}, and no sparse matrix. "
                 "Save dense rows with `numpy.save`."
             )
-        form = archive["format"].astype(str).item()
-        shape = tuple(archive["shape"].tolist())
+        form, shape = archive["format"].astype(str).item(), tuple(archive["shape"].tolist())
     if form not in ("csr", "csc") or len(shape) != 2:
         raise DataError(
             f"{file.name} holds a matrix of shape {shape} in the form {form}. Save its rows "
@@ -146,7 +144,7 @@ def _open_npz(data: Manifest, options: ReadOptions) -> Opened:
 
 def _column(data: Manifest, role: str, shape: tuple[int, ...], options: ReadOptions) -> Source:
     """Open .npy files as one weight or reference label for each row of a grid of `shape`."""
-    return column_source(npy_reader(data, options), shape)
+    return grids.column_source(npy_reader(data, options), shape)
 
 
 _SETTINGS = ARRAY_SETTINGS | {"id_column"}

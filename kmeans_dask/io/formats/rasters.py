@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 from xml.etree import ElementTree
 
 import numpy as np
@@ -20,12 +20,11 @@ import numpy as np
 from kmeans_dask import defaults, events
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import AmbiguousInputError, DataError, EmptyInputError
-from kmeans_dask.io import cf, grids, joining
+from kmeans_dask.io import cf, grids, joining, source
 from kmeans_dask.io.filesystems import FileVersion, GuardedFile, deferred_errors, filesystem, is_url
 from kmeans_dask.io.formats.base import ARRAY_SETTINGS, Format, Opened, has_ending
 from kmeans_dask.io.manifest import Manifest, StoredFile, import_extra
 from kmeans_dask.io.options import ReadOptions
-from kmeans_dask.io.source import check_numbers
 
 _WORLD_FILE_ENDINGS = (".tfw", ".tifw", ".tiffw", ".wld")
 #: The name, without its ending, under which GDAL opens a remote file through fsspec.
@@ -56,13 +55,10 @@ def rasterio_for(location: str) -> Any:
 class Bands(grids.ArrayReader):
     """The bands of one GeoTIFF as a (band, y, x) array, scaled and with NaN where masked.
 
-    `sides` are the input's side files. With `is_flat`, the file must have one band, and the array
-    is (y, x).
+    `sides` are the input's side files.
     """
 
-    def __init__(
-        self, file: StoredFile, sides: list[StoredFile], options: ReadOptions, is_flat: bool = False
-    ) -> None:
+    def __init__(self, file: StoredFile, sides: list[StoredFile], options: ReadOptions) -> None:
         self._file, self.name, self.is_remote = file, file.name, file.is_remote
         self._nodata, self._columns = options.nodata, options.columns
         stem = _stem_of(self.name)
@@ -70,7 +66,8 @@ class Bands(grids.ArrayReader):
         #: The file and its side files, by the names that GDAL is given for a remote one.
         self._files = {_REMOTE + own.name.removeprefix(stem): own for own in beside}
         with self._opened() as raster:
-            check_numbers(stored := np.dtype(raster.dtypes[0].replace("_int16", "64")), self.name)
+            stored = np.dtype(raster.dtypes[0].replace("_int16", "64"))
+            source.check_numbers(stored, self.name)
             flags = {flag.name for band in raster.mask_flag_enums for flag in band}
             self._has_mask = flags != {"all_valid"} and "alpha" not in flags
             self._alphas = _alpha_bands(raster, self.name, options)
@@ -90,13 +87,16 @@ class Bands(grids.ArrayReader):
         self._is_packed = bool((self._scales != 1).any() or self._offsets.any())
         self.dtype = np.result_type(stored, *[np.float32] * self.masked, *[float] * self._is_packed)
         self.dims = ("band", "y", "x")
-        if is_flat and len(self._bands) > 1:
+
+    def flattened(self) -> Self:
+        """Make this a (y, x) array, and return it. Raise unless the file has just one band."""
+        if len(self._bands) > 1:
             raise DataError(
                 f"{self.name} has {len(self._bands)} bands, but files that are bands must hold "
                 "one each. Leave it out with `columns`, or set `files_are` to tiles or dates."
             )
-        if is_flat:
-            self.shape, self.unit, self.dims = self.shape[1:], self.unit[1:], self.dims[1:]
+        self.shape, self.unit, self.dims = self.shape[1:], self.unit[1:], ("y", "x")
+        return self
 
     def _transform(self, raster: Any) -> Any:
         """Return the raster's affine transform, if need be from a remote world file.
@@ -234,10 +234,9 @@ def _holds_measurements(raster: Any, name: str, options: ReadOptions) -> bool:
     counts = np.bincount(sample, minlength=256)[1:]
     if counts.max() >= _SURELY_ALPHA * counts.sum():
         return False
-    if counts[-1] < _SURELY_MEASURED * counts.sum():
-        return True
-    if options.columns:
-        return False
+    is_measured = counts[-1] < _SURELY_MEASURED * counts.sum()
+    if is_measured or options.columns:
+        return is_measured
     raise AmbiguousInputError(
         f"{name}: band 4 is marked as alpha, but may hold measurements. List the bands to cluster "
         "in `columns`. If band 4 is not among them, it is the mask.",
@@ -250,9 +249,8 @@ def _side_files(location: str) -> dict[str, FileVersion]:
     beside = [(location, ending) for ending in (".aux.xml", ".aux", ".msk")]
     beside += [(_stem_of(location), ending) for ending in (".aux", *_WORLD_FILE_ENDINGS)]
     # GDAL also tries upper case. On a remote store, that is worth a request only beside a .TIF.
-    spellings = [str.lower]
-    if not is_url(location) or PurePosixPath(location).suffix.isupper():
-        spellings.append(str.upper)
+    may_be_upper = not is_url(location) or PurePosixPath(location).suffix.isupper()
+    spellings = [str.lower, str.upper] if may_be_upper else [str.lower]
     found = {}
     for name in (stem + spell(ending) for stem, ending in beside for spell in spellings):
         fs, path = filesystem(name)
@@ -299,14 +297,10 @@ class Tile(NamedTuple):
     transform: tuple[float, ...]  #: The six numbers of GDAL's geotransform.
 
 
-#: The array of labels.zarr that holds each field of `Tile`, with its dimensions after "tile".
-_TILE_ARRAYS = {
-    "tile": (),
-    "tile_first_row": (),
-    "tile_shape": ("tile_axis",),
-    "tile_crs": (),
-    "tile_transform": ("tile_term",),
-}
+#: The array of labels.zarr that holds each field of `Tile`.
+_TILE_ARRAYS = ("tile", "tile_first_row", "tile_shape", "tile_crs", "tile_transform")
+#: The dimensions of each of those arrays.
+_TILE_DIMS = (("tile",), ("tile",), ("tile", "tile_axis"), ("tile",), ("tile", "tile_term"))
 
 
 def tiles_in(labels: Any) -> list[Tile]:
@@ -341,10 +335,9 @@ def _open(data: Manifest, options: ReadOptions) -> Opened:
             raise DataError(f"Each file of {data} is one feature. Leave `feature_dim` out.")
         taken, picked = grids.picked_columns(names, options, data.name)
         files = files if taken is None else [files[place] for place in taken]
-        rasters = [Bands(file, sides, quiet, is_flat=True) for file in files]
-    for raster in rasters:
-        if raster.georeference != rasters[0].georeference:
-            raise _other_grid(raster, rasters[0])
+        rasters = [Bands(file, sides, quiet).flattened() for file in files]
+    if odd := next((own for own in rasters if own.georeference != rasters[0].georeference), None):
+        raise _other_grid(odd, rasters[0])
     if kind == "bands":
         return Opened(grids.stack_of(data.name, rasters, picked, options))
     options = replace(options, feature_dim="band") if options.feature_dim is None else options
@@ -417,8 +410,8 @@ def _tiles(name: str, rasters: list[Bands], options: ReadOptions) -> joining.Joi
             n_rows += rows.n_rows
     if not sources:
         raise EmptyInputError(f"No tile of {name} has a cell within `select`. Check its ranges.")
-    fields = zip(_TILE_ARRAYS.items(), zip(*tiles.values(), strict=True), strict=True)
-    arrays = {key: cf.InMemoryCoordinate(("tile", *dims), v, {}) for (key, dims), v in fields}
+    fields = zip(_TILE_ARRAYS, _TILE_DIMS, zip(*tiles.values(), strict=True), strict=True)
+    arrays = {key: cf.InMemoryCoordinate(dims, values, {}) for key, dims, values in fields}
     joined = joining.JoinedRows(name, sources, chosen=None)
     joined.window, joined.grid = sources[0].window, cf.Coordinates(arrays)
     return joined

@@ -29,14 +29,10 @@ def _checked_csr(values: Array, indices: Array, starts: Array, shape: Any, name:
     """
     from scipy.sparse import csr_array
 
-    is_sound = (
-        len(starts) == shape[0] + 1
-        and starts[0] == 0
-        and starts[-1] == len(values) == len(indices)
-        and (starts[1:] >= starts[:-1]).all()
-        and 0 <= indices.min(initial=0) <= indices.max(initial=0) < max(shape[1], 1)
-    )
-    if not is_sound:
+    lengths_fit = len(starts) == shape[0] + 1 and starts[-1] == len(values) == len(indices)
+    starts_rise = (starts[1:] >= starts[:-1]).all()
+    indices_fit = 0 <= indices.min(initial=0) <= indices.max(initial=0) < max(shape[1], 1)
+    if not (lengths_fit and starts[0] == 0 and starts_rise and indices_fit):
         raise _damaged(name)
     # SciPy takes neither 16-bit floats nor another byte order.
     dtype = values.dtype.newbyteorder("=")
@@ -107,21 +103,18 @@ class SparseSource(source.StoredSource):
         options: ReadOptions,
         names: tuple[str, ...] | None = None,
     ) -> None:
-        self.name = name
         self._arrays = arrays = [open_array(part) for part in ("data", "indices", "indptr")]
         self._stored_shape = shape[::-1] if by_column else shape
         if grids.is_transposed(options, name):
             shape, by_column, names = shape[::-1], not by_column, None
-        self._by_column = by_column
         self._taken, self.feature_names = grids.picked_columns(names, options, name)
-        self.shape = shape[:1]
+        self.name, self.shape, self._by_column = name, shape[:1], by_column
         self.n_features = shape[1] if self._taken is None else len(self._taken)
         self.dtype, self.is_remote = arrays[0].dtype, arrays[0].is_remote
         self.sparse_row_bytes = source.sparse_row_bytes(arrays[0].shape[0], shape[0])
-        self._is_loaded_whole = by_column or arrays[0].unit == arrays[0].shape
+        self._is_loaded_whole = self.lies_ready = by_column or arrays[0].unit == arrays[0].shape
         if self._is_loaded_whole:
             self.resident_bytes = _COPIES_WHILE_LOADING * self.sparse_row_bytes * shape[0]
-            self.lies_ready = True
         else:
             self.reader_bytes = sum(2 * array.unit[0] * array.dtype.itemsize for array in arrays)
         self._shared = _shared_matrix(uuid.uuid4().hex)
@@ -164,15 +157,13 @@ class SparseSource(source.StoredSource):
 
         So for a CSC matrix, the result is the transpose of the columns in `which`.
         """
-        values, indices, starts = self._arrays
+        values, _, starts = self._arrays
         edges = starts.read((slice(which.start, min(which.stop + 1, starts.shape[0])),))
         first, stop = np.clip(edges[[0, -1]], 0, values.shape[0]).tolist() if len(edges) else (0, 0)
-        found = (
-            array.read((slice(first, stop),)) if first < stop else np.empty(0, array.dtype)
-            for array in (values, indices)
-        )
+        used, arrays = (slice(first, stop),), self._arrays[:2]
+        data, places = (a.read(used) if first < stop else np.empty(0, a.dtype) for a in arrays)
         shape = (which.stop - which.start, self._stored_shape[1])
-        return _checked_csr(next(found), next(found), edges - first, shape, self.name)
+        return _checked_csr(data, places, edges - first, shape, self.name)
 
     def probe(self) -> None:
         self._arrays[0].probe()

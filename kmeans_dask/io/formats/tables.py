@@ -42,6 +42,7 @@ def _samples(data: Manifest, options: ReadOptions, limit: float) -> Iterator[Any
 
 
 def _count_chosen(data: Manifest, trust_marks: bool) -> Manifest:
+    """Count the rows that meet a manifest's condition. Without one, Arrow is not imported."""
     if data.condition is None:
         return data
     from kmeans_dask.io.tables.parquet import count_chosen
@@ -66,13 +67,12 @@ def parquet_files(data: Manifest, options: ReadOptions, limit: float = math.inf)
 
 def _open_parquet(data: Manifest, options: ReadOptions) -> Opened:
     """Open Parquet files, which workers read in place."""
-    from kmeans_dask.io.tables.features import choose_features
-    from kmeans_dask.io.tables.parquet import ParquetRows
+    from kmeans_dask.io.tables import features, parquet
 
     warn_of_dialect(options)
     files = parquet_files(data, options)
-    features = choose_features(files.samples(options.null_values), options)
-    return Opened(ParquetRows(files, features, options), files)
+    chosen = features.choose_features(files.samples(options.null_values), options)
+    return Opened(parquet.ParquetRows(files, chosen, options), files)
 
 
 def warn_of_dialect(options: ReadOptions) -> None:

@@ -7,6 +7,7 @@ import functools
 import json
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -17,7 +18,6 @@ import pyarrow as pa
 from kmeans_dask.errors import DataError, EmptyInputError, KMeansDaskError
 from kmeans_dask.io import filesystems, listing, manifest
 from kmeans_dask.io.filesystems import FileVersion, absolute, call_with_retries, filesystem, is_url
-from kmeans_dask.io.formats.base import Format
 from kmeans_dask.io.manifest import Manifest, ManifestEntry, Snapshot, TableColumn
 
 #: The reader features of the Delta protocol that this module applies, or that change no rows.
@@ -119,25 +119,23 @@ def _read_iceberg(location: str, version: int | None) -> tuple[Snapshot, list[Ma
     if snapshot is None:  # Nothing was ever written to it.
         return Snapshot(0, ()), []
     columns = _iceberg_columns(schema, table.name_mapping())
-    added_in = {
-        entry.data_file.file_path: entry.sequence_number or 0
-        for manifest_file in snapshot.manifests(table.io)
-        for entry in manifest_file.fetch_manifest_entry(table.io)
-    }
+    listed = (e for own in snapshot.manifests(table.io) for e in own.fetch_manifest_entry(table.io))
+    added_in = {entry.data_file.file_path: entry.sequence_number or 0 for entry in listed}
     # The oldest file comes first, so that an append keeps the numbers of earlier rows.
     tasks = sorted(scan.plan_files(), key=lambda task: listing.natural_order(task.file.file_path))
     tasks.sort(key=lambda task: added_in[task.file.file_path])
-    deletions = _iceberg_deletions(table.io, tasks)
+    # The data files of one partition follow one another, and share their delete files.
+    read = functools.lru_cache(16)(functools.partial(_read_delete_file, table.io))
     entries = []
-    for file in (task.file for task in tasks):
-        if file.file_format.name != "PARQUET":
+    for task in tasks:
+        if (file := task.file).file_format.name != "PARQUET":
             raise DataError(
                 f"{location} stores its rows as {file.file_format.name}, and kmeans-dask reads "
                 "only Parquet. Rewrite the table's data files as Parquet."
             )
         path = _located(file.file_path).removeprefix(f"{location}/")
         partition = _identity_values(table.specs()[file.spec_id], file.partition, columns)
-        size, deleted = FileVersion(file.file_size_in_bytes), deletions.get(file.file_path, b"")
+        size, deleted = FileVersion(file.file_size_in_bytes), _iceberg_deletions(task, read)
         entries.append(ManifestEntry(path, size, partition, file.record_count, deleted))
     return Snapshot(snapshot.snapshot_id, columns), entries
 
@@ -221,28 +219,19 @@ def _identity_values(spec: Any, values: Any, columns: tuple[TableColumn, ...]) -
     with a transform, such as `day` or `bucket`, are left out.
     """
     names = {column.field_id: column.name for column in columns}
-    return {
-        names[field.source_id]: values[place]
-        for place, field in enumerate(spec.fields)
-        if str(field.transform) == "identity" and field.source_id in names
-    }
+    ids = {i: f.source_id for i, f in enumerate(spec.fields) if str(f.transform) == "identity"}
+    return {names[field_id]: values[i] for i, field_id in ids.items() if field_id in names}
 
 
-def _iceberg_deletions(files: Any, tasks: list[Any]) -> dict[str, bytes]:
-    """Return the deleted rows of each data file, by path, as `pack_deletions` encodes them.
+def _iceberg_deletions(task: Any, read: Callable[[Any], dict[str, Any]]) -> bytes:
+    """Return the deleted rows of a scan task's data file, as `pack_deletions` encodes them.
 
-    `files` is pyiceberg's `FileIO`, and `tasks` are its scan tasks, one for each data file. Only
-    deletes by position occur here, because pyiceberg refuses equality deletes.
+    `read` gives the content of a delete file. Only deletes by position occur here, because
+    pyiceberg refuses equality deletes.
     """
-    # The data files of one partition follow one another, and share their delete files.
-    read = functools.lru_cache(16)(functools.partial(_read_delete_file, files))
-    found = {}
-    for task in tasks:
-        path = task.file.file_path
-        positions = [np.asarray(read(own)[path]) for own in task.delete_files if path in read(own)]
-        if positions:
-            found[path] = manifest.pack_deletions(np.concatenate(positions))
-    return found
+    path = task.file.file_path
+    positions = [np.asarray(rows[path]) for rows in map(read, task.delete_files) if path in rows]
+    return manifest.pack_deletions(np.concatenate(positions)) if positions else b""
 
 
 def _read_delete_file(files: Any, delete_file: Any) -> dict[str, Any]:
@@ -268,16 +257,15 @@ def _read_delete_file(files: Any, delete_file: Any) -> dict[str, Any]:
     return {path: rows.filter(ds.field("file_path") == path)["pos"] for path in paths}
 
 
-def snapshot_manifest(format_: Format, location: str, version: int | None) -> Manifest:
-    """Return the manifest of a Delta or Iceberg table at a version. None is the current one."""
-    assert format_.name
-    if not format_.recognises(location) and listing.table_format_at(location) != format_.name:
+def snapshot_manifest(format: str, location: str, version: int | None) -> Manifest:
+    """Return the manifest of a "delta" or "iceberg" table at a version. None is the current one."""
+    is_metadata_file = format == "iceberg" and listing.is_iceberg_metadata(location)
+    if not is_metadata_file and listing.table_format_at(location) != format:
         raise DataError(
-            f"{location} is not the top folder of a table in the format {format_.name}. Check "
-            "the path and `format`."
+            f"{location} is not the top folder of a table in the format {format}. Check the path "
+            "and `format`."
         )
-    reader = _read_delta if format_.name == "delta" else _read_iceberg
-    read = functools.partial(reader, location, version)
+    read = functools.partial(_read_delta if format == "delta" else _read_iceberg, location, version)
     try:
         seconds = filesystems.TREE_WAITS * filesystems.configured_timeout()
         snapshot, files = call_with_retries(read, location, seconds) if is_url(location) else read()
@@ -287,9 +275,9 @@ def snapshot_manifest(format_: Format, location: str, version: int | None) -> Ma
         which = "the current version" if version is None else f"version {version}"
         reason = str(error).strip().rstrip(".")
         raise DataError(
-            f"Cannot read {which} of the {format_.name} table {location}: {reason}. Check the "
+            f"Cannot read {which} of the {format} table {location}: {reason}. Check the "
             "table and `version`, or export the table as plain Parquet."
         ) from error
     if not files:
         raise EmptyInputError(f"{location} has no rows.")
-    return Manifest(location, format_.name, location, tuple(files), snapshot=snapshot)
+    return Manifest(location, format, location, tuple(files), snapshot=snapshot)

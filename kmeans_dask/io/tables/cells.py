@@ -25,8 +25,7 @@ import pyarrow.compute as pc
 from kmeans_dask import defaults
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import SettingError
-from kmeans_dask.io import atomic, cf
-from kmeans_dask.io.resources import process_limit
+from kmeans_dask.io import atomic, cf, resources
 
 #: The text that always means a missing value.
 MISSING = ("", "NA", "N/A", "n/a", "na", "#N/A", "NULL", "null", "None", "NaN", "nan", "-", r"\N")
@@ -96,8 +95,7 @@ class BadCellError(Exception):
 
     def __init__(self, row: int, complaint: str, text: str = "") -> None:
         super().__init__(complaint)
-        self.row = int(row)
-        self.text = text
+        self.row, self.text = int(row), text
 
     def remedy(self, null_values: Sequence[str]) -> tuple[str, dict[str, object]]:
         """Return advice on how to read this cell as a missing value, and a suggested setting.
@@ -156,7 +154,8 @@ def type_of_text(cells: Any, candidates: Sequence[Any]) -> Any:
 
 
 def float_type(kind: Any) -> np.dtype[Any]:
-    """Return the narrowest float type that holds the values of an Arrow type, and NaN."""
+    """Return the narrowest float type that holds NaN, and an Arrow type's values or elements."""
+    kind = kind.value_type if is_list(kind) else kind
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         return np.result_type(np.float16, kind.to_pandas_dtype())
     return np.dtype(np.float16 if pa.types.is_null(kind) else np.float64)
@@ -194,8 +193,7 @@ def as_numbers(cells: Any, dialect: Dialect = _PLAIN) -> Array:
     if pa.types.is_decimal(cells.type):  # Arrow's direct cast does not give the nearest float.
         cells = cells.cast(pa.string())
     if is_text(cells.type):
-        text = as_text(cells, dialect.null_values)
-        cells = _parse_floats(_in_standard_notation(text, dialect), text)
+        cells = _parse_floats(as_text(cells, dialect.null_values), dialect)
     if pa.types.is_boolean(cells.type) or pa.types.is_null(cells.type):
         cells = cells.cast(pa.float32())
     if not is_number(cells.type):
@@ -203,29 +201,21 @@ def as_numbers(cells: Any, dialect: Dialect = _PLAIN) -> Array:
     return _without_null_numbers(cells.to_numpy(zero_copy_only=False), dialect.null_values)
 
 
-def _in_standard_notation(text: Any, dialect: Dialect) -> Any:
-    """Return numbers as text without thousands marks, and with a dot as the decimal mark.
+def _parse_floats(as_written: Any, dialect: Dialect = _PLAIN) -> Any:
+    """Parse an Arrow array of trimmed text as float64. Raise `BadCellError` at the first bad cell.
 
-    If the decimal mark is a comma, any other dot becomes "?", so that the cell is refused.
-    """
-    if mark := dialect.thousands:
-        for _ in range(2):  # Matches cannot overlap, so one round removes only every other mark.
-            text = pc.replace_substring_regex(text, rf"(\d)\Q{mark}\E(\d\d\d)\b", r"\1\2")
-    if dialect.decimal == ",":
-        text = pc.replace_substring(pc.replace_substring(text, ".", "?"), ",", ".")
-    return text
-
-
-def _parse_floats(text: Any, as_written: Any) -> Any:
-    """Parse an Arrow array of text as float64. Raise `BadCellError` at the first bad cell.
-
-    `as_written` holds the same cells before their decimal and thousands marks were changed. The
-    error quotes the cell from there.
+    `dialect` gives the decimal and thousands marks.
     """
 
     def has_bad_cell(last: int) -> bool:
         return _try_cast(text[: last + 1], pa.float64()) is None
 
+    text = as_written
+    if mark := dialect.thousands:
+        for _ in range(2):  # Matches cannot overlap, so one round removes only every other mark.
+            text = pc.replace_substring_regex(text, rf"(\d)\Q{mark}\E(\d\d\d)\b", r"\1\2")
+    if dialect.decimal == ",":  # Any dot that is left becomes "?", so that its cell is refused.
+        text = pc.replace_substring(pc.replace_substring(text, ".", "?"), ",", ".")
     if (numbers := _try_cast(text, pa.float64())) is None:
         text = pc.replace_substring_regex(text, r"^\+([\d.])", r"\1")  # Drop a leading plus sign.
         numbers = _try_cast(text, pa.float64())
@@ -285,11 +275,6 @@ def holds_vectors(kind: Any, cells: list[str]) -> bool:
     if is_text(kind):
         return 2 * sum(bool(_PRINTED.fullmatch(cell)) for cell in cells) > len(cells)
     return is_vector_type(kind)
-
-
-def value_type(kind: Any) -> np.dtype[Any]:
-    """Return the narrowest float type for a column of numbers, or for its vectors' elements."""
-    return float_type(kind.value_type if is_list(kind) else kind)
 
 
 def lengths_of(cells: Any) -> list[int]:
@@ -357,7 +342,7 @@ def _whole_vectors(cells: Any, width: int, row_numbers: Array, dialect: Dialect)
     values = cells.flatten()
     try:
         if is_text(values.type) and not dialect.null_values:  # It was trimmed when it was split.
-            values = _parse_floats(values, values)
+            values = _parse_floats(values)
         return as_numbers(values, dialect).reshape(len(cells), width)
     except BadCellError as error:
         raise BadCellError(row_numbers[error.row // width], str(error), error.text) from error
@@ -409,7 +394,7 @@ def connect() -> Iterator[Any]:
     """
     import duckdb  # It is slow to import, and most jobs do not need it.
 
-    memory = min(max(int(_MEMORY_FRACTION * process_limit()), _LEAST_MEMORY), _MOST_MEMORY)
+    memory = int(np.clip(_MEMORY_FRACTION * resources.process_limit(), _LEAST_MEMORY, _MOST_MEMORY))
     settings = OFFLINE | {"memory_limit": f"{memory}B"}
     with (
         tempfile.TemporaryDirectory(prefix="kmeans-dask-") as folder,

@@ -40,14 +40,7 @@ from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.tables import cells, features, parquet
 from kmeans_dask.io.tables.cells import BadCellError, Dialect, clean, type_of_text
 from kmeans_dask.io.tables.features import ENOUGH_VALUES, FeatureColumns
-from kmeans_dask.io.tables.text import (
-    COMPRESSIONS,
-    PIECE_BYTES,
-    Piece,
-    RowParser,
-    TextFile,
-    split_lines,
-)
+from kmeans_dask.io.tables.text import COMPRESSIONS, PIECE_BYTES, Piece, RowParser, TextFile
 
 #: The most values that one piece adds to a column's sample. Very wide tables have samples this big.
 _SAMPLED_VALUES = 256
@@ -125,11 +118,9 @@ def convert(
     It stops after the piece with which the number of rows reaches `limit`.
     """
     files, without_rows = text_files(manifest, options), []
-    for first in files:
-        if first.first_rows:
-            break
+    while (first := next(files, None)) and not first.first_rows:
         without_rows.append(first)
-    else:
+    if first is None:
         for file in without_rows:
             file.check_lone_header(options.columns or ())
         raise EmptyInputError(f"{manifest} has no rows.{Dialect(**options.dialect).encoding_hint}")
@@ -227,7 +218,7 @@ class _PieceTask:
     condition: Any = None  #: The manifest's `Condition`, if only the rows that meet it are kept.
     tested: Sequence[tuple[str, Any]] = ()  #: The name and Arrow type of each of its columns.
     partition: Mapping[str, Any] = field(default_factory=dict)
-    positions: Mapping[str, int] = field(default_factory=dict)  #: Those of all the named columns.
+    positions: Mapping[str, int] = field(default_factory=dict)  #: Of the columns above, by name.
     first_line: int = 1  #: The number in its file of the first line, which error messages need.
     piece: Piece = bytes
     target: str = ""  #: The path of the two files to write, without their endings.
@@ -336,7 +327,7 @@ class _PieceTask:
         This parses the piece again, because blank lines are not rows and a row may span lines.
         """
         row = self._parse(self._read(), {})[2][row] if self.condition else row
-        rows = self.parser.rows(split_lines(self._read()), self.first_line)
+        rows = self.parser.rows(self._read(), self.first_line)
         return f"{self.parser.path}, line {next(itertools.islice(rows, row, None))[0]}"
 
 
@@ -390,9 +381,8 @@ def _run_in_order(
     for task, attempt in resources.attempts(options.map_on_workers, _PieceTask.run, tasks):
         task = replace(task, first_line=task.first_line + lines_before)
         if leftover or not attempt:
-            task = replace(task, prefix=leftover, target=f"{task.target}-again")
-            attempt = (task.run(),)
-        [result] = attempt
+            task, attempt = replace(task, prefix=leftover, target=f"{task.target}-again"), None
+        result = attempt[0] if attempt else task.run()
         leftover, lines_before = result.leftover, lines_before + result.n_lines
         sums = result.sums.joined_to(sums, task.locate) if result.sums else sums
         if task.is_last:
@@ -417,7 +407,7 @@ class _ColumnSums:
         """
         labelled = _matching_rows(first_column, _TOTAL)
         if labelled and (certain := _matching_rows(first_column, _SURELY_TOTAL)):
-            raise _totals_error(locate(certain[0]))
+            _report_total(locate(certain[0]), is_certain=True, listener=events.Listener())
         self.n_rows, self._n_labelled = len(rows), len(labelled)
         self._first_labelled = min(labelled, default=0)
         self._first_row, self._last_row = rows[0].copy(), rows[-1].copy()
@@ -488,16 +478,13 @@ def _is_sum(values: Array, sums: Array) -> Array:
 
 
 def _report_total(line: str, is_certain: bool, listener: events.Listener) -> None:
+    """Raise for a line that certainly holds totals, or else warn that it may."""
     if is_certain:
-        raise _totals_error(line)
+        raise DataError(
+            f"{line} holds the totals of other rows, and would be clustered as one of them. Remove "
+            "it. If it is a real row, give it another name and move it from the end of the file."
+        )
     listener.warning(f"{line} looks like a total. Remove it if it is one.")
-
-
-def _totals_error(line: str) -> DataError:
-    return DataError(
-        f"{line} holds the totals of other rows, and would be clustered as one of them. Remove "
-        "it. If it is a real row, give it another name and move it from the end of the file."
-    )
 
 
 #: The bytes of JSON that one of Arrow's threads parses at least. It is Arrow's own default.
@@ -549,14 +536,14 @@ def _json_pieces(stream: Any, name: str) -> Iterator[Any]:
 
 
 def _convert_record_file(
-    wanted: set[str], limit: float, task: tuple[StoredFile, str]
-) -> dict[str, int]:
-    """Write a file as Parquet files. Return their numbers of rows, by their paths.
+    folder: str, wanted: set[str], limit: float, task: tuple[int, StoredFile]
+) -> tuple[list[Any], int]:
+    """Write a file as Parquet files in `folder`. Return their list, and their number of rows.
 
-    `task` has the file, and the start of those paths. `wanted` has the names of the columns to
-    keep, in lower case, or is empty for all. It stops once it has `limit` rows.
+    `task` has the file's number in the manifest, and the file. `wanted` has the names of the
+    columns to keep, in lower case, or is empty for all. It stops once it has `limit` rows.
     """
-    (file, stem), written = task, dict[str, int]()
+    (number, file), pieces, n_rows = task, list[Any](), 0
     for table in filter(len, _record_pieces(file)):
         names = [f.name for f in table.schema if "struct<>" not in str(f.type)]  # Parquet has none.
         if wanted:  # For a misspelt name, the nearest is kept, to be suggested later.
@@ -564,12 +551,12 @@ def _convert_record_file(
             absent = wanted.difference(spellings)
             kept = wanted.union(*(difflib.get_close_matches(n, spellings, 1) for n in absent))
             names = [name for name in names if clean(name).lower() in kept] or names[:1]
-        target = f"{stem}-{len(written)}.parquet"
-        _write_columns({name: cells.plain(table[name]) for name in names}, target)
-        written[target] = len(table)
-        if (limit := limit - len(table)) <= 0:
+        piece = f"{number}-{len(pieces)}.parquet"
+        _write_columns({name: cells.plain(table[name]) for name in names}, f"{folder}/{piece}")
+        pieces.append([piece, number, n_rows])
+        if (n_rows := n_rows + len(table)) >= limit:
             break
-    return written
+    return pieces, n_rows
 
 
 def _convert_records(
@@ -583,16 +570,12 @@ def _convert_records(
     names += manifest.condition.columns if manifest.condition else []
     wanted = {clean(name).lower() for name in names} if options.columns else set()
     files = manifest.stored_files(manifest.format, options.trusts_marks)
-    tasks = ((file, f"{folder}/{number}") for number, file in enumerate(files))
     make_folder(folder, parents=True)
-    convert, pieces = functools.partial(_convert_record_file, wanted, limit), []
-    done = resources.map_with_fallback(options.map_on_workers, convert, tasks)
-    for number, written in enumerate(progress.tracked(done, "Converting", len(files), "files")):
-        first_row = 0
-        for path, n_rows in written.items():
-            pieces.append([path.rpartition("/")[2], number, first_row])
-            first_row += n_rows
-        if (limit := limit - first_row) <= 0:
+    convert, pieces = functools.partial(_convert_record_file, folder, wanted, limit), []
+    done = resources.map_with_fallback(options.map_on_workers, convert, enumerate(files))
+    for written, n_rows in progress.tracked(done, "Converting", len(files), "files"):
+        pieces += written
+        if (limit := limit - n_rows) <= 0:
             break
     if not pieces:
         raise EmptyInputError(f"{manifest} has no rows.")
@@ -604,10 +587,8 @@ def as_parquet(manifest: Manifest, options: ReadOptions, limit: float) -> tuple[
 
     The copy has at least `limit` of the chosen rows, or all of them.
     """
-    condition = manifest.condition
-    convert = functools.partial(
-        _convert_records, manifest, options, math.inf if condition else limit
-    )
+    limit = math.inf if (condition := manifest.condition) else limit
+    convert = functools.partial(_convert_records, manifest, options, limit)
     copy, pieces = find_or_convert(manifest, options, convert)
     paths = [f"{copy.location}/{name}" for name, _, _ in pieces]
     own, sources = Manifest.of_paths(manifest.name, "parquet", paths), manifest.locations
@@ -626,11 +607,10 @@ def as_parquet(manifest: Manifest, options: ReadOptions, limit: float) -> tuple[
                 f"{origin[0]}, from row {row} on: {error}. Give the column one type in every row, "
                 "or leave it out with `columns`."
             ) from error
-    types = dict(zip(schema.names, schema.types, strict=True))
-    for key, kind in manifest.partition_types.items():
-        types.setdefault(key, pa.type_for_alias(kind))
+    keys = manifest.partition_types.items()
+    fields = [*schema, *(pa.field(key, kind) for key, kind in keys if key not in schema.names)]
     # As in a Delta table, a piece may lack a column, or have it in a narrower type.
-    columns = tuple(TableColumn(name, kind, None, (name,)) for name, kind in types.items())
+    columns = tuple(TableColumn(f.name, f.type, None, (f.name,)) for f in fields)
     own = replace(own, files=tuple(entries), snapshot=Snapshot(0, columns))
     return copy, replace(own, condition=condition and replace(condition, times=times))
 
@@ -640,9 +620,5 @@ def _text_types(stream: Any, schema: Any, names: set[str]) -> Iterator[tuple[str
     texts = [field.name for field in schema if cells.is_text(field.type)]
     for name in names:
         if (own := cells.spelling_in(schema.names, name)) in texts:
-            yield (
-                name,
-                type_of_text(
-                    cells.plain(pq.read_table(stream, columns=[own])[0]), cells.TIME_TYPES
-                ),
-            )
+            text = cells.plain(pq.read_table(stream, columns=[own])[0])
+            yield name, type_of_text(text, cells.TIME_TYPES)

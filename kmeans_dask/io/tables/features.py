@@ -10,7 +10,7 @@ them to a matrix.
 import functools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -413,13 +413,15 @@ def likely_id(file: TableSample, chosen: FeatureColumns) -> str | None:
     return None
 
 
+#: The label and the cells of each column of a frame.
+LabelledColumns = list[tuple[Any, Any]]
 #: The first cells of a frame's column, which show whether it holds vectors and how long they are.
 FRAME_SAMPLE_ROWS = 256
 #: Values of vectors that are converted at once, so that the only whole copy is the result.
 _BATCH_VALUES = 2**22
 
 
-def holds_numbers(column: Any) -> bool:
+def _holds_numbers(column: Any) -> bool:
     """Return whether a pandas or Arrow column has a numeric type."""
     return column.dtype.kind in "iuf" if hasattr(column, "iloc") else is_number(column.type)
 
@@ -445,21 +447,19 @@ def _vector_length(column: Any) -> int | None:
     return next(iter(cells.lengths_of(sample)), None) if has_vectors else None
 
 
-def vector_column(
-    columns: Mapping[Any, Any], n_numeric: int, options: ReadOptions
-) -> tuple[Any, int] | None:
-    """Return the label of the frame's column that holds vectors, and the vectors' length.
+def vector_column(columns: LabelledColumns, options: ReadOptions) -> tuple[Any, Any, int] | None:
+    """Return the label and cells of the frame's column that holds vectors, and the vectors' length.
 
-    `columns` maps each label to its cells, and `n_numeric` counts the frame's numeric columns.
     Return None if no column holds vectors. Raise if other columns may be the features too.
     """
-    lengths = {name: _vector_length(column) for name, column in columns.items()}
-    if not (found := [(name, length) for name, length in lengths.items() if length]):
+    found = [(name, own, length) for name, own in columns if (length := _vector_length(own))]
+    if not found:
         return None
-    has_others = options.columns[1:] if options.columns else cells.is_short(found[0][1], n_numeric)
+    n_numeric = sum(_holds_numbers(own) for _, own in columns)
+    has_others = options.columns[1:] if options.columns else cells.is_short(found[0][2], n_numeric)
     if found[1:] or has_others:
         raise AmbiguousInputError(
-            f"X has vectors in the columns {[name for name, _ in found]}, beside other features. "
+            f"X has vectors in the columns {[name for name, *_ in found]}, beside other features. "
             "Pass the features alone, or name them in `columns`."
         )
     return found[0]
@@ -472,7 +472,7 @@ def vectors_in(column: Any, where: str, length: int) -> Array:
     for start in range(0, len(column), step):
         try:
             batch = _plain_rows(column, slice(start, start + step))
-            rows = rows.astype(np.result_type(rows, cells.value_type(batch.type)), copy=False)
+            rows = rows.astype(np.result_type(rows, cells.float_type(batch.type)), copy=False)
             rows[start : start + step] = cells.as_matrix(batch, length, rows.dtype)
         except (cells.BadCellError, pa.ArrowException) as error:
             row = f", row {start + error.row}" if isinstance(error, cells.BadCellError) else ""
@@ -480,7 +480,7 @@ def vectors_in(column: Any, where: str, length: int) -> Array:
     return rows
 
 
-def numbers_in(columns: list[tuple[Any, Any]]) -> Array:
+def numbers_in(columns: LabelledColumns) -> Array:
     """Convert labelled Arrow columns to one matrix of floats, with NaN for missing values."""
     types = (cells.float_type(cells.plain_type(column.type)) for _, column in columns)
     rows = np.empty((len(columns[0][1]), len(columns)), np.result_type(np.float32, *types))

@@ -61,6 +61,9 @@ _SAMPLED_TOGETHER, _SAMPLED_VECTORS = 32, 2048
 _READ_OPTIONS = {"coerce_int96_timestamp_unit": "us", "pre_buffer": False}
 _READ_OPTIONS |= {"page_checksum_verification": True}
 
+#: Consecutive batches of rows, each of which has one Arrow array for each column.
+_Batches = Iterator[list[Any]]
+
 
 class ParquetFile(NamedTuple):
     """One Parquet file of a table, with what its footer says.
@@ -97,7 +100,7 @@ class ParquetFiles(ColumnLookup):
     time. `copy` is the converted table to which the files belong, if any.
     """
 
-    former_type: str | None = None  #: That of every column, as `Column` has it.
+    former_type: str | None = None  #: The `Column.former_type` of all the columns.
 
     def __init__(
         self, manifest: Manifest, trust_marks: bool = True, copy: copies.Copy | None = None
@@ -171,7 +174,7 @@ class ParquetFiles(ColumnLookup):
             kept = np.flatnonzero(_kept_rows(file, parquet, group, file.entry.deleted_rows()))
         return f"{name}, row {first + file.stored_starts[group] + kept[row - start]}"
 
-    def batches(self, names: list[str], size: int, number: int, group: int) -> Iterator[list[Any]]:
+    def batches(self, names: list[str], size: int, number: int, group: int) -> _Batches:
         """Yield the named columns, from a row group of the file `number` to the table's end."""
         for i, file in enumerate(self.files[number:]):
             yield from _batches_of(file, names, size, 0 if i else group)
@@ -262,7 +265,7 @@ def _columns_of(stored: Any, manifest: Manifest) -> tuple[Any, dict[str, str], d
 
 def _stored_batches(
     file: ParquetFile, parquet: Any, number: int, names: list[str], size: int
-) -> Iterator[list[Any]]:
+) -> _Batches:
     """Yield the named columns of a row group, as lists of Arrow arrays of at most `size` rows."""
     constants = file.defaults | {clean(key): value for key, value in file.entry.partition.items()}
     types = dict(zip(file.schema.names, file.schema.types, strict=True))
@@ -300,9 +303,7 @@ def _kept_rows(file: ParquetFile, parquet: Any, number: int, deleted: Array | No
     return kept
 
 
-def _batches_of(
-    file: ParquetFile, names: list[str], size: int, first_group: int
-) -> Iterator[list[Any]]:
+def _batches_of(file: ParquetFile, names: list[str], size: int, first_group: int) -> _Batches:
     """Yield the named columns of a Parquet file, as lists of Arrow arrays of at most `size` rows.
 
     Reading starts at the row group with the index `first_group`. Only the kept rows are yielded.
@@ -341,7 +342,7 @@ class _Cursor:
     def __init__(self, table: ParquetFiles, names: list[str], batch_rows: int) -> None:
         self._pool = pa.default_memory_pool()
         self._table, self._names, self._batch_rows = table, names, batch_rows
-        self._batches: Iterator[list[Any]] = iter(())
+        self._batches: _Batches = iter(())
         self._batch: list[Any] = []
         self._start = self._stop = -1  #: The rows of `_batch`, counted over the whole table.
 
@@ -462,7 +463,7 @@ class ParquetRows(StoredSource):
         self._categories = set(map(clean, options.categories))
         self._dialect = cells.Dialect(null_values=options.null_values)
         kinds = {self._type_in(own, name) for own in table.samples() for name in features.names}
-        self.dtype = np.result_type(*map(cells.value_type, kinds), *[np.float32] * self.masked)
+        self.dtype = np.result_type(*map(cells.float_type, kinds), *[np.float32] * self.masked)
         pages = sum(table.page_bytes.get(name, _USUAL_PAGES) for name in features.names)
         n_bands = ceil_div(pages, int(_FOR_PAGES * resources.process_limit() / CPU_COUNT))
         self._band = ceil_div(len(features.names), n_bands)

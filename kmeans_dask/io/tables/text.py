@@ -93,14 +93,13 @@ class RowParser:
         empty_rows = b"" if is_last else data[end:]
         if (columns := self._parse_with_arrow(data[:end], types)) is not None:
             return columns, empty_rows
-        lines, open_row = split_lines(data[:end]), b""
-        cells: dict[int, list[str]] = {position: [] for position in types}
-        for line, row in self.rows(lines, first_line):
+        cells, open_row = {position: list[str]() for position in types}, b""
+        for line, row in self.rows(data[:end], first_line):
             if row is not None:
                 for position, column in cells.items():
                     column.append(row[position])
                 continue
-            open_row = "".join(lines[line - first_line :]).encode()
+            open_row = b"".join(data[:end].splitlines(keepends=True)[line - first_line :])
             if is_last or len(open_row) > _LONGEST_LINE:
                 raise DataError(
                     f"{self.path}, line {line} opens a quote that is not closed. Close it. If it "
@@ -151,11 +150,12 @@ class RowParser:
                 return dict(zip(types, table.columns, strict=True))
         return None
 
-    def rows(self, lines: list[str], first_line: int) -> Iterator[tuple[int, list[str] | None]]:
-        """Parse lines strictly. Yield the line number at which each row begins, and its cells.
+    def rows(self, data: bytes, first_line: int) -> Iterator[tuple[int, list[str] | None]]:
+        """Parse UTF-8 strictly. Yield the line number at which each row begins, and its cells.
 
         If the lines end inside a quoted cell, the last row has None for its cells.
         """
+        lines = io.StringIO(data.decode(), newline="").readlines()  # They end in LF, CR or CR LF.
         reader, n_read = _csv_reader(lines, self.separator, strict=True), 0
         try:
             for cells in reader:
@@ -209,11 +209,6 @@ class RowParser:
             f"{self.path}, line {line} has {count} cells where the header has {self.n_columns}. "
             f"{remedy} If it is the last line, the file may have been cut short."
         )
-
-
-def split_lines(data: bytes) -> list[str]:
-    """Return the lines of UTF-8 text with their ends, which may be LF, CR or CR LF."""
-    return io.StringIO(data.decode(), newline="").readlines()
 
 
 def _csv_reader(lines: Iterable[str], separator: str, strict: bool = False) -> Any:

@@ -27,9 +27,8 @@ from zarr.storage import FsspecStore, LocalStore, StorePath, ZipStore
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.defaults import TIMEOUT
 from kmeans_dask.errors import DataError, KMeansDaskError, StoreUnavailableError
-from kmeans_dask.io import grids, source
+from kmeans_dask.io import filesystems, grids, source
 from kmeans_dask.io.cf import ENCODING, Coordinates, LazyArray, Packing, encoding_in, listed_names
-from kmeans_dask.io.filesystems import FileVersion, absolute, configured_timeout
 from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.zarr import chunks
 from kmeans_dask.io.zarr.chunks import Reply, RetryingStore
@@ -77,11 +76,11 @@ def retrying(store: Any) -> RetryingStore:
     if isinstance(store, RetryingStore):
         return store
     if isinstance(store, LocalStore):
-        name = absolute(store.root)
+        name = filesystems.absolute(store.root)
         if type(store) is LocalStore:
             store = LocalStore(name, read_only=True)
     elif isinstance(store, ZipStore):
-        name = absolute(store.path)
+        name = filesystems.absolute(store.path)
         if zipfile.is_zipfile(name):  # A zip file that is being written has no index yet.
             store = sync(ZipStore.open(name, mode="r"))
     elif isinstance(store, FsspecStore):
@@ -89,7 +88,8 @@ def retrying(store: Any) -> RetryingStore:
         name = re.sub(r"(?<=//)[^/@]*@|\?.*", "", url)
     # A skipped job only looks at a local store, and must not spend time on importing Dask.
     is_configured = "dask" in sys.modules or not isinstance(store, LocalStore)
-    return RetryingStore(store, name, configured_timeout() if is_configured else TIMEOUT)
+    timeout = filesystems.configured_timeout() if is_configured else TIMEOUT
+    return RetryingStore(store, name, timeout)
 
 
 def on_store(node: Any, store: Any) -> Any:
@@ -108,23 +108,17 @@ def name_of(node: Any) -> str:
 
 def group_around(array: Any) -> Any:
     """Return the group that contains an array, or None if there is none."""
-    store = array.store if array.path else _parent(array.store)
-    if store is None:
-        return None
+    store, inner = array.store, array.store.inner
+    if not array.path:  # The array is its store's root, so the group needs the parent folder.
+        if isinstance(inner, LocalStore):
+            inner = LocalStore(inner.root.parent, read_only=True)
+        elif isinstance(inner, FsspecStore) and "/" in inner.path.rpartition("//")[2].rstrip("/"):
+            inner = FsspecStore(inner.fs, True, inner.path.rstrip("/").rpartition("/")[0])
+        else:
+            return None
+        store = RetryingStore(inner, store.name.rpartition("/")[0], store.timeout)
     place = StorePath(store, array.path.rpartition("/")[0])
     return _found(zarr.AsyncGroup.open(place, None, use_consolidated=False))
-
-
-def _parent(store: RetryingStore) -> RetryingStore | None:
-    """Return a store for the parent folder, with the same options, or None if there is none."""
-    inner = store.inner
-    if isinstance(inner, LocalStore):
-        inner = LocalStore(inner.root.parent, read_only=True)
-    elif isinstance(inner, FsspecStore) and "/" in inner.path.rpartition("//")[2].rstrip("/"):
-        inner = FsspecStore(inner.fs, True, inner.path.rstrip("/").rpartition("/")[0])
-    else:
-        return None
-    return RetryingStore(inner, store.name.rpartition("/")[0], store.timeout)
 
 
 #: The metadata keys that say how a chunk's bytes become values. Other keys may change freely.
@@ -203,11 +197,11 @@ class ConfirmedArray(LazyArray):
             options.digests.append(functools.partial(chunks.digest_of_array, array))
         self.array, self.name = array, name_of(array)
         self.dims, self.shape, self.dtype = dims_of(array), array.shape, array.dtype
-        self.unit = chunks.smallest_read(array)
         self.attributes = {name: value for name, value in array.attrs.items() if name != V2_DIMS}
         self.attributes |= encoding_of(array) if array.dtype.kind in "iuf" else {}
         self._store = _ConfirmingStore(array, not options or options.trusts_marks)
-        self.manifest = self._store.manifest
+        self.manifest, self._grid = self._store.manifest, self._store.grid
+        self.unit = self._grid.chunk_shape
         self._confirming = on_store(array, self._store)
         self._unwrapped = on_store(array, inner := self._store.inner)
         self._codecs = chunks.fast_codecs(self._unwrapped)
@@ -233,9 +227,8 @@ class ConfirmedArray(LazyArray):
 
     def _is_unchanged(self, name: str) -> bool:
         """Return whether a chunk's local file is as it was when the array was opened."""
-        grid = self._store.grid
-        version = FileVersion.of_path(f"{self._folder}/{grid.prefix}{name}")
-        return version is not None and self.manifest.agrees(grid.number_of(name), version)
+        version = filesystems.FileVersion.of_path(f"{self._folder}/{self._grid.prefix}{name}")
+        return version is not None and self.manifest.agrees(self._grid.number_of(name), version)
 
     def _read_by_zarr(self, selection: tuple[Any, ...], is_region: bool) -> Array:
         """Read through Zarr, and turn any failure into an error that names the chunk.
@@ -294,8 +287,7 @@ class ConfirmedArray(LazyArray):
 
     def _stored_documents(self) -> list[bytes]:
         """Read the array's metadata files as they are now."""
-        grid = self._store.grid
-        return [self._document(grid.prefix + name) for name in grid.metadata_names]
+        return [self._document(self._grid.prefix + name) for name in self._grid.metadata_names]
 
     def _document(self, key: str) -> bytes:
         """Read one metadata file. Return b"" if it is absent."""

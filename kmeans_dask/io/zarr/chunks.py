@@ -26,15 +26,8 @@ from zarr.storage import FsspecStore, LocalStore, MemoryStore, ZipStore
 
 from kmeans_dask.backends.reference.arrays import Array, ceil_div
 from kmeans_dask.errors import SettingError
-from kmeans_dask.io import manifest, source
-from kmeans_dask.io.filesystems import (
-    TREE_WAITS,
-    FileVersion,
-    is_http,
-    retried,
-    transfer_seconds,
-    wait_for_new_times,
-)
+from kmeans_dask.io import filesystems, joining, manifest, source
+from kmeans_dask.io.filesystems import TREE_WAITS, FileVersion, transfer_seconds
 
 T = TypeVar("T")
 
@@ -62,22 +55,19 @@ class RetryingStore(Store):
 
     def __init__(self, inner: Any, name: str, timeout: float) -> None:
         super().__init__(read_only=inner.read_only)
-        self.name = name
-        self.timeout = timeout
+        self.name, self.timeout = name, timeout
         self.value_bytes = 0  #: The expected bytes of a value. Larger reads get more time.
-        self.is_http = isinstance(inner, FsspecStore) and is_http(inner.fs)
+        self.is_http = isinstance(inner, FsspecStore) and filesystems.is_http(inner.fs)
         self.is_remote = not isinstance(inner, LocalStore | MemoryStore | ZipStore)
-        self._inner = inner
-        self._process = os.getpid()
+        self._inner, self._process = inner, os.getpid()
 
     @property
     def inner(self) -> Any:
         """The wrapped store. A forked child gets a copy, so as not to share sockets or files."""
         if self._process != os.getpid():
-            store = self._inner
-            is_remote = isinstance(store, FsspecStore)
-            if is_remote or (isinstance(store, ZipStore) and store.read_only):
-                self._inner = copy.deepcopy(store)
+            is_zipped = isinstance(self._inner, ZipStore) and self._inner.read_only
+            if is_zipped or isinstance(self._inner, FsspecStore):
+                self._inner = copy.deepcopy(self._inner)
             self._process = os.getpid()
         return self._inner
 
@@ -105,7 +95,8 @@ class RetryingStore(Store):
         `key` names the store's entry in errors. Each attempt may take `extra` seconds more than the
         timeout.
         """
-        return await retried(call, f"{self.name}/{key}".rstrip("/"), self.timeout, extra)
+        name = f"{self.name}/{key}".rstrip("/")
+        return await filesystems.retried(call, name, self.timeout, extra)
 
     async def fetch(self, key: str, prototype: Any, byte_range: Any = None) -> Reply:
         """Read a key's value, or a byte range of it, into a buffer of Zarr's `prototype`."""
@@ -248,21 +239,12 @@ def is_rectilinear(array: Any) -> bool:
     return array.metadata.to_dict().get("chunk_grid", {}).get("name") == "rectilinear"
 
 
-def smallest_read(array: Any) -> tuple[int, ...]:
-    """Return the shape of a Zarr array's chunks, or of the largest if their sizes differ.
-
-    For a sharded array these are the chunks inside a shard, which can be read one by one.
-    """
-    if is_rectilinear(array):
-        return tuple(max(side, default=1) for side in array.read_chunk_sizes)
-    return tuple(array.chunks)
-
-
 class ChunkGrid:
     """The grid of a Zarr array's stored files, which are its shards if it is sharded.
 
     `shape` counts the files along each axis, and `unit` is the shape of the largest file. Files are
-    numbered in C order.
+    numbered in C order. `chunk_shape` is the shape of the largest chunk. In a sharded array that is
+    a chunk inside a shard, which can be read on its own.
     """
 
     def __init__(self, array: Any) -> None:
@@ -271,7 +253,9 @@ class ChunkGrid:
         if is_rectilinear(array):
             self.shape = tuple(map(len, array.write_chunk_sizes))
             self.unit = tuple(max(side, default=1) for side in array.write_chunk_sizes)
+            self.chunk_shape = tuple(max(side, default=1) for side in array.read_chunk_sizes)
         else:
+            self.chunk_shape = tuple(array.chunks)
             self.unit = tuple(max(1, side) for side in array.shards or array.chunks)
             self.shape = tuple(map(ceil_div, array.shape, self.unit))
         is_v2 = array.metadata.zarr_format == 2
@@ -291,17 +275,11 @@ def chunks_within(array: Any, region: source.Region) -> Iterator[tuple[str, sour
     """Yield the key and the slices of each stored file that a block of the array touches."""
     regular = source.regular_blocks(array.shape, ChunkGrid(array).unit, 1)
     sizes = array.write_chunk_sizes if is_rectilinear(array) else regular
-    touched = [
-        {i: own for i, (own,) in enumerate(source.regions((side,))) if _overlap(own, wanted)}
-        for side, wanted in zip(sizes, region, strict=True)
-    ]
-    keys = map(array.metadata.encode_chunk_key, itertools.product(*touched))
-    return zip(keys, itertools.product(*(side.values() for side in touched)), strict=True)
-
-
-def _overlap(a: slice, b: slice) -> bool:
-    """Return whether two slices share an index."""
-    return a.start < b.stop and b.start < a.stop
+    edges = [[0, *itertools.accumulate(side)] for side in sizes]
+    touched = ([i for i, _ in pieces] for pieces in map(joining.pieces_of, edges, region))
+    for place in itertools.product(*touched):
+        chunk = tuple(slice(own[i], own[i + 1]) for own, i in zip(edges, place, strict=True))
+        yield array.metadata.encode_chunk_key(place), chunk
 
 
 #: The bytes of a Blosc header that give the compressed length.
@@ -363,9 +341,8 @@ def fast_codecs(array: Any) -> list[Any] | None:
     The array must be local, native-endian and in C order. It must also use one of the default
     chains of codecs, and have no shards.
     """
-    if type(array.store) is not LocalStore or array.dtype.kind not in "iuf":
-        return None
-    if not array.ndim or not array.size or not array.dtype.isnative or is_rectilinear(array):
+    has_numbers = array.dtype.kind in "iuf" and array.dtype.isnative and array.ndim and array.size
+    if type(array.store) is not LocalStore or not has_numbers or is_rectilinear(array):
         return None
     metadata = array.metadata.to_dict()
     if metadata["zarr_format"] == 2:
@@ -493,7 +470,7 @@ def digest_of_array(array: Any, content: bool) -> str:
             if version is not None:
                 recent = version if version.is_fresh else recent
                 yield name, version
-        wait_for_new_times([recent] if recent else [])
+        filesystems.wait_for_new_times([recent] if recent else [])
 
     return manifest.digest_files(present(), hash_content, content)
 

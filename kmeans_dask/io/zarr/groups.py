@@ -199,12 +199,8 @@ def candidates_among(members: dict[str, Any]) -> dict[str, Any]:
     """
     listed = (a.attrs.get(key, "") for a in members.values() for key in ("coordinates", "bounds"))
     coordinates = " ".join(map(str, listed)).split()
-    numeric = {
-        name: array
-        for name, array in members.items()
-        if array.dtype.kind in "biuf" and array.ndim
-        if dims_of(array) != (name,) and name not in coordinates
-    }
+    others = {n: a for n, a in members.items() if dims_of(a) != (n,) and n not in coordinates}
+    numeric = {n: array for n, array in others.items() if array.dtype.kind in "biuf" and array.ndim}
     return {name: array for name, array in numeric.items() if array.ndim > 1} or numeric
 
 

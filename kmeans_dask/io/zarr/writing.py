@@ -36,16 +36,11 @@ def create_array(
 ) -> Any:
     """Create an array that stores every chunk, so that an absent chunk always means damage."""
     keys = json.loads(group.attrs.get(_MARK, "{}")).get(_KEYS, "default")
-    return group.create_array(
-        name,
-        shape=shape,
-        dtype=dtype,
-        chunks=tuple(max(1, side) for side in chunks),
-        chunk_key_encoding={"name": keys, "separator": "/"},
-        compressors=[BloscCodec(cname="lz4", shuffle="shuffle"), Crc32cCodec()],
-        config={"write_empty_chunks": True},
-        **options,
-    )
+    options["chunk_key_encoding"] = {"name": keys, "separator": "/"}
+    options["compressors"] = [BloscCodec(cname="lz4", shuffle="shuffle"), Crc32cCodec()]
+    options["config"] = {"write_empty_chunks": True}
+    sides = tuple(max(1, side) for side in chunks)
+    return group.create_array(name, shape=shape, dtype=dtype, chunks=sides, **options)
 
 
 def _mark_of(fs: Any, path: str) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from kmeans_dask.analysis.memory import reserve_memory
 from kmeans_dask.errors import DataError
 from kmeans_dask.io.copies import remove_other_copies
 from kmeans_dask.io.manifest import Manifest
+from kmeans_dask.progress import watch
 from kmeans_pipeline.compute import check_local_workers, computing, processes_of
 from kmeans_pipeline.config.loader import job_text, unused_key_warnings
 from kmeans_pipeline.config.schema import Job
@@ -21,9 +22,6 @@ from kmeans_pipeline.runs import files, history
 from kmeans_pipeline.runs.history import Fingerprint, History, Result
 from kmeans_pipeline.stages import checks, fit, load, results
 from kmeans_pipeline.stages.load import open_input
-
-#: The folder, inside the job's, in which `output.incremental` caches each file's labels.
-_LABELLED = "labelled"
 
 
 class Attempt:
@@ -60,29 +58,36 @@ class Attempt:
         `reason` says why the job was not skipped, for the log. `confirm_lock` is called before
         publishing, and raises if the job's lock has been lost. `client` is the caller's, or None.
         """
-        with self.journal:
-            try:
+        try:
+            with watch(self.journal.record_progress):
                 self._record_start(reason)
-                reads = self._work_on_unchanged_input(client)
-                facts = self.result.facts() | self._closing_facts() | {"reads": reads}
-                if failures := checks.describe_failures(self.result.metrics["checks"]):
-                    error = history.FAILED_CHECKS + failures
-                    self.run.finish(status="failed", exit_code=4, error=error, **facts)
-                else:
-                    confirm_lock()
-                    self.run.finish(status="succeeded", exit_code=0, **facts)
-                page.update_headline(self.run)
-                if not failures:
-                    self.journal.flush()
-                    self.history.publish(self.run)
-            except BaseException as failure:
-                self._record_failure(failure)
-                raise
+                try:
+                    reads = self._work(client)
+                except DataError as damage:  # A store that is being rewritten can look damaged.
+                    self._confirm_input(damage)
+                    raise
+                self._confirm_input(None)
+            facts = self.result.facts() | self._closing_facts() | {"reads": reads}
+            failed = [check for check in self.result.metrics["checks"] if not check["passed"]]
+            if failures := " ".join(map(checks.describe_failure, failed)):
+                error = history.FAILED_CHECKS + failures
+                self.run.finish(status="failed", exit_code=4, error=error, **facts)
+            else:
+                confirm_lock()
+                self.run.finish(status="succeeded", exit_code=0, **facts)
+            page.update_headline(self.run)
+            if not failures:
+                self.journal.flush()
+                self.history.publish(self.run)
+        except BaseException as failure:
+            self._record_failure(failure)
+            raise
+        finally:
+            self.journal.try_flush()
         if failures:
-            raise ChecksFailedError(
-                f"A check failed. {failures} The run is kept in {self.folder.location}, and is not "
-                "published. To accept it, use `kmeans-dask promote`."
-            )
+            outcome = f"The run is kept in {self.folder.location}, and is not published."
+            remedy = "To accept it, use `kmeans-dask promote`."
+            raise ChecksFailedError(f"A check failed. {failures} {outcome} {remedy}")
         if self.labelled:
             self.labelled.forget_others()
 
@@ -108,17 +113,8 @@ class Attempt:
         journal = self.journal
         return {"finished": history.now(), "timings": journal.timings, "warnings": journal.warnings}
 
-    def _work_on_unchanged_input(self, client: Any) -> dict[str, Any]:
-        """Do the run's work, and raise `InputChangedError` if the input changed meanwhile."""
-        try:
-            reads = self._work(client)
-        except DataError as error:  # A store that is being rewritten can look damaged.
-            self._confirm_input(error)
-            raise
-        self._confirm_input(None)
-        return reads
-
     def _confirm_input(self, cause: DataError | None) -> None:
+        """Raise `InputChangedError`, from `cause`, if the input has changed during the run."""
         with contextlib.suppress(DataError):
             digest = load.input_digest(self.job, self.manifest.current(), self.journal)
             if digest == self.fingerprint.input:
@@ -134,11 +130,14 @@ class Attempt:
             with journal.stage("load"):
                 saved = fit.labelling_model(job)
                 points = self._load(saved)
-                excluded = load.open_excluded(job, self.manifest, points, convert_in=home)
+                excluded = load.open_excluded(job, self.manifest.format, points, convert_in=home)
             with points:  # The cache is freed before the export, which needs the memory.
                 points.check_workers(folder.location)
                 with journal.stage("fit"):
-                    model = self._adopt(saved, points) if saved else self._fit(points)
+                    if saved:  # The run's copy is made before the job's `missing` is set.
+                        saved.save(folder.of("model.zarr"))
+                        reserve_memory(saved.set_params(missing=job.input.missing), points)
+                    model = saved or self._fit(points)
                     results.export_model(model, folder.of("centers.parquet"))
                 with journal.stage("label"):
                     found = results.label(job, model, points, excluded, labels)
@@ -160,13 +159,12 @@ class Attempt:
         `saved` is the model of `model.path`, or None if the job fits one. An incremental job also
         labels its new files here. Converted copies of earlier inputs are removed.
         """
-        job, journal, home = self.job, self.journal, self.history.folder
+        job, journal, home = self.job, self.journal, self.history.folder.location
         if job.output.incremental:
-            cache = home.of(_LABELLED)
-            points = self.labelled = load.open_new_files(job, self.manifest, saved, cache, journal)
+            points = self.labelled = load.open_new_files(job, self.manifest, saved, home, journal)
         else:
-            points = open_input(job, journal, self.manifest, convert_in=home.location)
-        remove_other_copies(home.location, keep=points.source.copy)
+            points = open_input(job, journal, self.manifest, convert_in=home)
+        remove_other_copies(home, keep=points.source.copy)
         journal.notice(f"Input: {points.n_rows:,} rows of {points.n_features} features.")
         if points.source.lies_ready and job.compute.spill not in ("auto", "none"):
             journal.notice("The input lies uncompressed in files, so compute.spill is not used.")
@@ -176,16 +174,6 @@ class Attempt:
         if job.output.export in ("csv", "parquet") and not points.dataset.ids:
             journal.notice("The export's ids count rows from 0. For others, set input.id_column.")
         return points
-
-    def _adopt(self, saved: Any, points: Points) -> Any:
-        """Copy the model of `model.path` into the run's folder, and return it ready to label.
-
-        The model is changed in place to use the job's `input.missing`. Memory is reserved for
-        labelling `points`.
-        """
-        saved.save(self.folder.of("model.zarr"))
-        reserve_memory(saved.set_params(missing=self.job.input.missing), points)
-        return saved
 
     def _fit(self, points: Points) -> Any:
         """Fit the job's model, give it the previous run's cluster numbers, and save it."""
@@ -199,10 +187,7 @@ class Attempt:
             fit.warm_start(model, previous, points)
         reserve_memory(model, points)
         self.result.resumed_from = fit.fit(model, points, self.checkpoints)
-        if previous:
-            self.comparison = checks.continue_previous(job, model, previous, points)
-        else:
-            self.comparison = checks.compare_without_previous(self.history, model, points)
+        self.comparison = checks.compare_with_previous(self.history, model, previous, points)
         model.save(self.folder.of("model.zarr"))
         return model
 
@@ -218,7 +203,7 @@ class Attempt:
         metrics["checks"] = checks.checks_of(self.job, metrics, comparison, self.published)
         self.result.set_metrics(metrics)
         self.folder.write_json("metrics.json", metrics)
-        self.folder.write(page.CLUSTERS_FILE, page.cluster_table(metrics))
+        self.folder.write("clusters.csv", page.cluster_table(metrics))
 
     def _record_failure(self, error: BaseException) -> None:
         code, reason = describe(error)[0], str(error) or type(error).__name__
@@ -250,7 +235,7 @@ def plan(job: Job, force: bool, listener: Listener) -> dict[str, Any]:
         fingerprint = Fingerprint.of(job, load.input_digest(job, manifest, listener))
         reason, home = runs.reason_to_run(fingerprint, force), runs.folder.location
         points = open_input(job, listener, manifest, convert_in=home, keep_copy=False)
-        load.open_excluded(job, manifest, points)
+        load.open_excluded(job, manifest.format, points)
         results.priority_of(job, points)
         if job.output.exported_name and job.output.export not in ("csv", "parquet"):
             # The check of a table's export is left out, because it would read all the ids.
@@ -258,10 +243,9 @@ def plan(job: Job, force: bool, listener: Listener) -> dict[str, Any]:
         model = fit.labelling_model(job) or fit.estimator_for(job)
         processes, threads, limit = processes_of(compute)
         if compute.is_remote:
-            listener.notice(
-                f"The projection is for {processes} one-thread worker(s), as compute.workers says, "
-                "with this machine's disk. The cluster is not asked."
-            )
+            workers = f"{processes} one-thread worker(s), as compute.workers says"
+            basis = f"The projection is for {workers}, with this machine's disk."
+            listener.notice(f"{basis} The cluster is not asked.")
         projected = project_memory(model, points, threads=threads, limit=limit, processes=processes)
     return {
         "status": "planned",

@@ -23,7 +23,7 @@ from kmeans_pipeline.config.loader import job_from, load_job
 from kmeans_pipeline.config.schema import LAYOUT_KEYS, ComputeSection, Job
 from kmeans_pipeline.errors import JobError
 from kmeans_pipeline.report.page import update_headline
-from kmeans_pipeline.runs.history import History, StoredRun, find_run, now
+from kmeans_pipeline.runs.history import FAILED_CHECKS, History, StoredRun, find_run, now
 from kmeans_pipeline.runs.lock import locked
 from kmeans_pipeline.stages import checks, fit, load
 
@@ -34,7 +34,7 @@ def label_with(saved: str, data: list[str], out: str, listener: Listener, **flag
     The extension of `out` chooses the format. `flags` are the command's, as keys of a job.
     """
     # The command has no flags for limits.
-    with ComputeSection().limited(), _hinting_at_dialect(saved, flags):
+    with ComputeSection().limited():
         saved, out = absolute(saved), absolute(out)
         model, export = fit.saved_clusterer(saved), defaults.export_for(out) or "none"
         implied = {"path": [*map(absolute, data)], "missing": model.missing, "export": export}
@@ -48,25 +48,22 @@ def label_with(saved: str, data: list[str], out: str, listener: Listener, **flag
         try:
             with computing(job.compute, listener):
                 return _write_labels(job, model, out, scratch, listener)
+        except DataError as error:
+            if hint := _dialect_flags(saved, flags):
+                raise DataError(f"{error} The run read its own table with {hint}") from error
+            raise
         finally:
             remove_folder(scratch)
 
 
-@contextlib.contextmanager
-def _hinting_at_dialect(saved: str, flags: dict[str, Any]) -> Iterator[None]:
-    """Add to a DataError the CSV settings of the run that made the model, unless `flags` has them.
+def _dialect_flags(saved: str, flags: dict[str, Any]) -> str:
+    """Return as flags the CSV settings of the run that made the model, less those in `flags`.
 
     They are only a hint: applying them could misread a number such as 1.500 in another file.
     """
-    try:
-        yield
-    except DataError as error:
-        dialect = run.manifest.get("dialect", {}) if (run := find_run(saved)) else {}
-        keys = [key for key in dialect if key not in flags]
-        if not keys:
-            raise
-        hint = " ".join(f"--{k.replace('_', '-')} {shlex.quote(str(dialect[k]))}" for k in keys)
-        raise DataError(f"{error} The run read its own table with {hint}") from error
+    dialect = run.manifest.get("dialect", {}) if (run := find_run(saved)) else {}
+    keys = [key for key in dialect if key not in flags]
+    return " ".join(f"--{key.replace('_', '-')} {shlex.quote(str(dialect[key]))}" for key in keys)
 
 
 def _write_labels(job: Job, model: Any, out: str, scratch: str, listener: Listener) -> int:
@@ -123,8 +120,9 @@ def promote(files: Sequence[Path], settings: Sequence[str], name: str) -> str:
     """Publish the job's run called `name`, and return a message that says what was done."""
     with _locked_run(job := load_job(files, settings), name) as (run, confirm_lock):
         history, name = History(job), run.folder.name
-        if not run.is_complete:
-            has_succeeded = run.status == "succeeded"
+        has_failed_checks = str(run.manifest.get("error")).startswith(FAILED_CHECKS)
+        has_succeeded = run.status == "succeeded"
+        if not ((has_succeeded or has_failed_checks) and run.is_intact):
             why = "files are missing or damaged" if has_succeeded else f"it ended as {run.status}"
             remedy = "Choose another from `kmeans-dask runs`."
             raise JobError(f"{name} is not complete: {why}. {remedy}")

@@ -8,7 +8,7 @@ with an idle timeout.
 
 import logging
 import multiprocessing
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -16,12 +16,11 @@ import dask
 from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
 
-from kmeans_dask import Listener, available_memory
+from kmeans_dask import Listener, available_memory, progress
 from kmeans_dask.errors import ClusterUnavailableError, SettingError
 from kmeans_dask.io.manifest import import_extra
-from kmeans_dask.progress import track
 from kmeans_dask.settings import overridden, overrides, setting
-from kmeans_pipeline.config.schema import ComputeSection
+from kmeans_pipeline.config.schema import ClusterSection, ComputeSection
 from kmeans_pipeline.errors import JobError
 
 #: The most local workers per core. Workers that wait for a remote store gain from sharing a core,
@@ -52,10 +51,9 @@ def check_local_workers(settings: ComputeSection) -> None:
     """
     max_workers = max(_ALWAYS_ALLOWED_WORKERS, _WORKERS_PER_CORE * CPU_COUNT)
     if settings.scheduler == "local" and (settings.workers or 0) > max_workers:
-        raise JobError(
-            f"compute.workers is {settings.workers}, but this machine has {CPU_COUNT} cores and "
-            f"runs at most {max_workers} local workers. Lower it, or leave it out for one per core."
-        )
+        limit = f"this machine has {CPU_COUNT} cores and runs at most {max_workers} local workers"
+        remedy = "Lower it, or leave it out for one per core."
+        raise JobError(f"compute.workers is {settings.workers}, but {limit}. {remedy}")
 
 
 @contextmanager
@@ -71,10 +69,9 @@ def computing(settings: ComputeSection, listener: Listener, client: Any = None) 
             settings = settings.model_copy(update={"workers": None})
         if client is not None:
             _wait_for_workers(stack, client, settings)
-            try:
+            dashboard = "It has no dashboard."
+            with suppress(KeyError):
                 dashboard = f"Its dashboard, which needs Bokeh there, is at {client.dashboard_link}"
-            except KeyError:
-                dashboard = "It has no dashboard."
             where = client.scheduler.address
             listener.notice(f"Running on the Dask cluster at {where}. {dashboard}")
         n_threads = None if client else settings.workers
@@ -93,23 +90,23 @@ def _connect(stack: ExitStack, settings: ComputeSection) -> Any:
             logger.setLevel(logging.CRITICAL)
     address: Any = settings.scheduler
     if settings.cluster:
-        address = _start_remote(stack, settings)
+        address = _start_remote(stack, settings.cluster, settings)
     elif address == "local":
         address = _start_local(stack, settings, is_quiet)
     try:
         client = Client(address, timeout=settings.timeout, set_as_default=False)
     except (OSError, TypeError, ValueError) as error:
-        raise ClusterUnavailableError(
-            f"Cannot reach a Dask scheduler at {getattr(address, 'scheduler_address', address)} "
-            f"within {settings.timeout:g} s ({error}). Check compute.scheduler, and try again."
-        ) from error
-
-    @stack.callback
-    def close_client() -> None:
-        with suppress(OSError):  # The scheduler may have stopped already.
-            client.close(timeout=2)
-
+        where, remedy = getattr(address, "scheduler_address", address), "Check compute.scheduler"
+        problem = f"Cannot reach a Dask scheduler at {where} within {settings.timeout:g} s"
+        raise ClusterUnavailableError(f"{problem} ({error}). {remedy}, and try again.") from error
+    # The scheduler may have stopped already.
+    stack.callback(_close_despite, OSError, client.close, timeout=2)
     return client
+
+
+def _close_despite(error_type: type[Exception], close: Callable[..., Any], **options: Any) -> None:
+    with suppress(error_type):
+        close(**options)
 
 
 def _wait_for_workers(stack: ExitStack, client: Any, settings: ComputeSection) -> None:
@@ -124,7 +121,7 @@ def _wait_for_workers(stack: ExitStack, client: Any, settings: ComputeSection) -
     n_wanted, demand = settings.workers or 1, Demand(client)
     stack.callback(demand.release)
     try:
-        with track(f"Waiting for {n_wanted} worker{'s' * (n_wanted > 1)}"):
+        with progress.track(f"Waiting for {n_wanted} worker{'s' * (n_wanted > 1)}"):
             for n in sorted({1, n_wanted}):  # The first worker shows how many threads each has.
                 threads = client.nthreads().values()
                 demand.raise_to(n * max(threads, default=1) if len(threads) < n else 1)
@@ -132,10 +129,9 @@ def _wait_for_workers(stack: ExitStack, client: Any, settings: ComputeSection) -
     except (TimeoutError, OSError) as error:
         shortage = "no workers" if n == 1 else f"fewer than {n} workers"
         remedy = "Read their logs, or raise compute.timeout" if settings.cluster else "Start more"
-        raise ClusterUnavailableError(
-            f"The Dask scheduler at {client.scheduler.address} had {shortage} after "
-            f"{settings.timeout:g} s. {remedy}, and try again."
-        ) from error
+        problem = f"The Dask scheduler at {client.scheduler.address} had {shortage}"
+        message = f"{problem} after {settings.timeout:g} s. {remedy}, and try again."
+        raise ClusterUnavailableError(message) from error
 
 
 #: The shortest time limit for a worker to start. It takes some seconds to import its libraries, and
@@ -145,7 +141,7 @@ _MIN_START_SECONDS = 30
 _ON_LOOPBACK = {"dashboard_address": "127.0.0.1:0"}
 
 
-@track("Starting the workers")
+@progress.track("Starting the workers")
 def _start_local(stack: ExitStack, settings: ComputeSection, is_quiet: bool) -> Any:
     """Start and return a cluster on this machine."""
     from distributed import LocalCluster
@@ -184,17 +180,16 @@ def _start_local(stack: ExitStack, settings: ComputeSection, is_quiet: bool) -> 
     return cluster
 
 
-@track("Starting the cluster")
-def _start_remote(stack: ExitStack, settings: ComputeSection) -> Any:
+@progress.track("Starting the cluster")
+def _start_remote(stack: ExitStack, wanted: ClusterSection, settings: ComputeSection) -> Any:
     """Start and return the cluster of `compute.cluster`. Its workers may still be queued."""
-    assert settings.cluster
-    kind, options = settings.cluster.kind, dict(settings.cluster.options)
+    kind, options = wanted.kind, dict(wanted.options)
     n_workers, seconds = settings.workers or 1, max(settings.timeout, _MIN_START_SECONDS)
     try:
         if kind == "ssh":
             return stack.enter_context(_ssh(options, seconds))
         if kind == "kubernetes":
-            return stack.enter_context(_kubernetes(options, n_workers, seconds))
+            return stack.enter_context(_kubernetes(options, n_workers, round(seconds)))
         cluster = _batch_system(stack, kind, options)
         cluster.scale(max(n_workers, options.get("n_workers", 0)))
         cluster.sync(_submitted, cluster, callback_timeout=seconds)
@@ -202,7 +197,7 @@ def _start_remote(stack: ExitStack, settings: ComputeSection) -> Any:
     except SettingError:
         raise
     except Exception as error:  # The libraries raise every type, and may repeat their options.
-        reason = settings.cluster.without_secrets(str(error) or type(error).__name__)
+        reason = wanted.without_secrets(str(error) or type(error).__name__)
         message = f"The {kind} cluster did not start: {reason}\nCheck compute.cluster.options."
         is_mistake = isinstance(error, TypeError | ValueError)
         raise (JobError if is_mistake else ClusterUnavailableError)(message) from None
@@ -219,12 +214,8 @@ def _batch_system(stack: ExitStack, kind: str, options: dict[str, Any]) -> Any:
     needed["scheduler_options"] = _ON_LOOPBACK | scheduler
     class_name = "HTCondorCluster" if kind == "htcondor" else f"{kind.upper()}Cluster"
     cluster = getattr(jobqueue, class_name)(**defaults | options | needed)
-
-    @stack.callback
-    def close() -> None:
-        with suppress(AssertionError):  # Dask asserts that every batch job was started.
-            cluster.close()
-
+    # Dask asserts that every batch job was started.
+    stack.callback(_close_despite, AssertionError, cluster.close)
     return cluster
 
 
@@ -253,10 +244,9 @@ def _ssh(options: dict[str, Any], seconds: float) -> Any:
     return SSHCluster(**options)
 
 
-def _kubernetes(options: dict[str, Any], n_workers: int, seconds: float) -> Any:
+def _kubernetes(options: dict[str, Any], n_workers: int, seconds: int) -> Any:
     operator = import_extra("dask_kubernetes.operator", "kubernetes", "compute.cluster")
-    limits = dict.fromkeys(("idle_timeout", "resource_timeout"), round(seconds))
     # A cluster of that name that exists already is somebody else's, and must not be shut down.
     own = {"create_mode": operator.CreateMode.CREATE_ONLY, "shutdown_on_close": True}
-    defaults = limits | {"n_workers": n_workers, "quiet": True}
-    return operator.KubeCluster(**defaults | options, **own)
+    defaults = {"idle_timeout": seconds, "resource_timeout": seconds, "n_workers": n_workers}
+    return operator.KubeCluster(**defaults | {"quiet": True} | options, **own)

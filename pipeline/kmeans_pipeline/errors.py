@@ -31,12 +31,11 @@ _EXIT_CODES: list[tuple[Any, int]] = [
     (KeyboardInterrupt, 130),
     (Terminated, 143),
     ((JobError, errors.SettingError, errors.MemoryLimitError), 2),
-    (errors.InputNotReadyError, 75),
+    ((errors.InputNotReadyError, errors.ClusterUnavailableError), 75),
     (errors.DataError, 3),
     (ChecksFailedError, 4),
-    ((LockedError, InputChangedError, errors.ClusterUnavailableError), 75),
     (errors.KMeansDaskError, 1),
-    ((ConnectionError, TimeoutError), 75),
+    ((LockedError, InputChangedError, ConnectionError, TimeoutError), 75),
 ]
 
 

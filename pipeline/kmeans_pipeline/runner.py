@@ -3,15 +3,14 @@
 A skip must be quick, so this module imports the libraries that compute only once it needs them.
 """
 
-import contextlib
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from typing import Any
 
-from kmeans_dask.errors import FormatError
-from kmeans_dask.events import Listener
+from kmeans_dask import Listener, errors
 from kmeans_pipeline.config.loader import JobSource, load_job
 from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.errors import ChecksFailedError, JobError, LockedError, describe
@@ -105,7 +104,7 @@ def _run_or_skip(job: Job, result: Result, listener: Listener, client: Any, forc
                     history.tidy()
                 elif not isinstance(error, LockedError | ConnectionError):
                     # The run's own error is more useful than this one.
-                    with contextlib.suppress(OSError, FormatError):
+                    with suppress(OSError, errors.FormatError):
                         history.prune()
                 raise
             result.status = "succeeded"
@@ -116,7 +115,7 @@ def _run_or_skip(job: Job, result: Result, listener: Listener, client: Any, forc
 _PREFIX = "kmeans_dask_"
 
 
-@contextlib.contextmanager
+@contextmanager
 def _monitored(job: Job, result: Result, listener: Listener) -> Iterator[None]:
     """Write the job's metrics file, if it has one, when the `with` block ends or raises.
 
@@ -128,9 +127,11 @@ def _monitored(job: Job, result: Result, listener: Listener) -> Iterator[None]:
         return
     location, _, name = job.output.metrics_file.rpartition("/")
     folder, began = Folder(location or "/"), time.time()
-    if not _is_replaceable(folder, name):
-        problem = f"output.metrics_file would replace {folder.of(name)}, which holds something else"
-        raise JobError(f"{problem}. Choose a name that ends in .prom.")
+    if not name.endswith(".prom") and name in folder.names():  # It must be empty, or one of ours.
+        path, start = f"{folder.path}/{name}", f"# HELP {_PREFIX}".encode()
+        if folder.fs.isdir(path) or folder.fs.cat_file(path, 0, len(start)) not in (b"", start):
+            problem = f"would replace {folder.of(name)}, which holds something else"
+            raise JobError(f"output.metrics_file {problem}. Choose a name that ends in .prom.")
     try:
         yield
     except BaseException as error:
@@ -144,14 +145,6 @@ def _monitored(job: Job, result: Result, listener: Listener) -> Iterator[None]:
     except OSError as failure:
         problem = f"The run {result.status}, but {folder.of(name)} cannot be written ({failure})"
         raise OSError(f"{problem}. Correct output.metrics_file.") from failure
-
-
-def _is_replaceable(folder: Folder, name: str) -> bool:
-    """Return whether the file ends in .prom, is missing or empty, or is a metrics file of ours."""
-    if name.endswith(".prom") or name not in folder.names():
-        return True
-    path, start = f"{folder.path}/{name}", f"# HELP {_PREFIX}".encode()
-    return not folder.fs.isdir(path) and folder.fs.cat_file(path, 0, len(start)) in (b"", start)
 
 
 def _metrics_text(job: Job, result: Result, began: float, exit_code: int) -> bytes:
@@ -171,7 +164,7 @@ def _metrics_text(job: Job, result: Result, began: float, exit_code: int) -> byt
     status = "failed" if exit_code else result.status
     statuses = {name: name == status for name in ("succeeded", "skipped", "failed")}
     published = None
-    with contextlib.suppress(OSError, FormatError):  # This may be why the command failed.
+    with suppress(OSError, errors.FormatError):  # This may be why the command failed.
         latest = History(job).latest()
         published = datetime.fromisoformat(latest.manifest["finished"]).timestamp() if latest else 0
     gauge("status", "1 for the status with which the last command ended.", statuses, by="status")

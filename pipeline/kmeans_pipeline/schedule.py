@@ -61,10 +61,9 @@ class _ScheduledJob:
             raise JobError(f'{files[0]} has no schedule. Add `schedule: {{cron: "0 2 * * *"}}`.')
         self.cron, self.timezone = Cron(job.schedule.cron), job.schedule.timezone
         if not self.cron.ever_fires:
-            raise JobError(
-                f"schedule.cron is {job.schedule.cron!r}, which never fires: none of those months "
-                f"has a day {self.cron.days[0]}. Choose an earlier day."
-            )
+            problem = f"schedule.cron is {job.schedule.cron!r}, which never fires"
+            reason = f"none of those months has a day {self.cron.days[0]}"
+            raise JobError(f"{problem}: {reason}. Choose an earlier day.")
         plain = unicodedata.normalize("NFKD", job.name).encode("ascii", "ignore").decode().lower()
         #: A name that is valid for a systemd unit and for a Kubernetes CronJob.
         self.name = f"kmeans-{re.sub('[^a-z0-9]+', '-', plain)}"[:_MAX_NAME_LENGTH].strip("-")

@@ -42,10 +42,10 @@ _PERIOD = re.compile(
 
 def starter_job(data: list[str], flags: dict[str, Any], listener: Listener) -> str:
     """Return the text of a job for the input at `data`. `flags` are keys of the job's `input`."""
-    paths, date = list(map(absolute, data)), flags.pop("date", None)
+    paths = list(map(absolute, data))
     settings = {"path": paths if paths[1:] else paths[0]} | flags
     notes: list[str] = []
-    points, rows = _inspect(settings, date, notes, listener)
+    points, rows = _inspect(settings, notes, listener)
     is_a_table = is_table(job_from(settings))
     masks = _class_masks(points, rows)
     empty = _mostly_missing(points, rows, can_impute=is_a_table and not points.source.masked)
@@ -58,7 +58,7 @@ def starter_job(data: list[str], flags: dict[str, Any], listener: Listener) -> s
                 notes.append(f"Left out as {reason}: {_listed(names)}.")
                 listener.warning(notes[-1])
         settings["columns"] = kept
-        points, rows = _inspect(settings, date, notes, listener)
+        points, rows = _inspect(settings, notes, listener)
 
     complete_rows = rows[np.isfinite(rows).all(axis=1)]
     stds = complete_rows.std(axis=0) if len(complete_rows) else np.zeros(points.n_features)
@@ -75,12 +75,13 @@ def starter_job(data: list[str], flags: dict[str, Any], listener: Listener) -> s
         skewed = _skewed_columns(table_columns, rows)
         # A logarithm gives its column other units than the remaining columns have.
         needs_scaling = needs_scaling or (bool(skewed) and points.n_features > 1)
-        preparation = _preparation(table_columns, is_missing, skewed, _categories(settings))
+        preparation = _preparation(table_columns, is_missing, skewed) + _one_hot(settings)
     is_narrow = (stds > 0) & (stds * _UNEVEN_RATIO < stds.max())
     if points.feature_names and is_narrow.any():
         narrow = _listed([points.feature_names[j] for j in np.flatnonzero(is_narrow)])
         notes.append(f"Without scaling, these columns would hardly count: {narrow}.")
 
+    settings.pop("date", None)  # Each run has its own date.
     size = f"{points.n_rows:,}{' or more' if is_a_table and points.n_rows == _TABLE_ROWS else ''}"
     missing = f"missing: {settings.pop('missing', 'skip' if is_missing.any() else 'error')}"
     scale = f"scale: {'standard' if needs_scaling else 'none'}"
@@ -105,15 +106,13 @@ compute:
 """
 
 
-def _inspect(
-    settings: dict[str, Any], date: str | None, notes: list[str], listener: Listener
-) -> tuple[Points, Any]:
+def _inspect(settings: dict[str, Any], notes: list[str], listener: Listener) -> tuple[Points, Any]:
     """Open the input, or a table's first rows, and return the points and a sample of their rows.
 
     If the input is ambiguous, the most likely settings are added to `settings`, and a sentence that
     says so is added to `notes`. A table's detected columns are added to `settings` too.
     """
-    job = job_from(settings | {"date": date})
+    job = job_from(settings)
     try:
         if not is_table(job):
             points = open_input(job, listener)
@@ -135,7 +134,7 @@ def _inspect(
         listener.warning(f"{error} {assumed}".strip())
         notes.append(assumed)
         settings |= error.suggestion
-        return _inspect(settings, date, notes, listener)
+        return _inspect(settings, notes, listener)
 
 
 def _class_masks(points: Points, rows: Any) -> list[str]:
@@ -198,8 +197,8 @@ def _skewness(values: Any) -> float:
     return float(np.mean(((values - values.mean()) / std) ** 3)) if std else 0.0
 
 
-def _categories(settings: dict[str, Any]) -> dict[str, int]:
-    """Return the table's text columns that look like categories, with their numbers of values.
+def _one_hot(settings: dict[str, Any]) -> str:
+    """Return YAML comments that suggest `one_hot` for the text columns that look like categories.
 
     `settings` are the keys of the job's `input`. The id column is left out.
     """
@@ -207,17 +206,20 @@ def _categories(settings: dict[str, Any]) -> dict[str, int]:
     options = {key: value for key, value in settings.items() if key in keys}
     # The file's messages were shown when it was first opened.
     found = likely_categories(settings["path"], listener=SilentListener(), **options)
-    return {name: count for name, count in found.items() if name != settings.get("id_column", "")}
+    found = {name: count for name, count in found.items() if name != settings.get("id_column", "")}
+    counts = _listed([f"{name} ({count})" for name, count in found.items()])
+    reason = _comment(
+        f"Text columns with a few values: {counts}. To cluster by them too, remove the # from "
+        "the next line. Leave out any column that holds the known labels."
+    )
+    return f"{reason}# one_hot: {_yaml_list(found)}\n" if found else ""
 
 
-def _preparation(
-    names: Sequence[str], is_missing: Any, skewed: list[str], categories: dict[str, int]
-) -> str:
-    """Return YAML lines that suggest `impute`, `log` and `one_hot`, each with its reason.
+def _preparation(names: Sequence[str], is_missing: Any, skewed: list[str]) -> str:
+    """Return YAML lines that suggest `impute` and `log`, each with its reason.
 
     `names` are the table's columns, and `is_missing` has one boolean for each cell of the sampled
-    rows. `skewed` names the columns for `log`. `categories` maps each text column for `one_hot` to
-    its number of values, and that line is commented out.
+    rows. `skewed` names the columns for `log`.
     """
     text = ""
     if is_missing.any() and not is_missing.all(axis=0).any():
@@ -228,13 +230,6 @@ def _preparation(
     if skewed:
         reason = f"Skewed columns, whose large values would pull the centres: {_listed(skewed)}."
         text += f"{_comment(reason)}log: {_yaml_list(skewed)}\n"
-    if categories:
-        counts = _listed([f"{name} ({count})" for name, count in categories.items()])
-        text += _comment(
-            f"Text columns with a few values: {counts}. To cluster by them too, remove the # from "
-            "the next line. Leave out any column that holds the known labels."
-        )
-        text += f"# one_hot: {_yaml_list(categories)}\n"
     return text
 
 

@@ -54,10 +54,10 @@ class _MainGroup(click.Group):
         return super().parse_args(ctx, args)
 
 
-@click.group(
-    cls=_MainGroup,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
+_HELP_SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+
+
+@click.group(cls=_MainGroup, context_settings=_HELP_SETTINGS)
 @click.version_option(kmeans_dask.__version__, prog_name="kmeans-dask")
 def main() -> None:
     """Exact, reproducible k-means for point sets larger than memory.
@@ -74,9 +74,8 @@ def _command(*parameters: Callable[..., Any]) -> Callable[[Callable[..., None]],
     """Return a decorator that makes a function a subcommand with these arguments and options."""
 
     def register(function: Callable[..., None]) -> click.Command:
-        function = guarded(function)
-        for add_parameter in reversed(parameters):
-            function = add_parameter(function)
+        for decorate in reversed([*parameters, guarded]):
+            function = decorate(function)
         return main.command()(function)
 
     return register

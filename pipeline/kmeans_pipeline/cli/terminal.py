@@ -18,9 +18,7 @@ from typing import Any
 
 import click
 
-from kmeans_dask.events import Listener
-from kmeans_dask.progress import Display, watch
-from kmeans_dask.settings import overridden
+from kmeans_dask import Listener, progress, settings
 from kmeans_pipeline.errors import Terminated, describe
 
 log = logging.getLogger("kmeans_dask")
@@ -35,12 +33,12 @@ class Screen(Listener, logging.Handler):
 
     def __init__(self, level: int) -> None:
         logging.Handler.__init__(self, level)
-        self.display = Display(sys.stderr)
+        self.display = progress.Display(sys.stderr)
         self.display.is_live &= level == logging.INFO
         self._status = ""
         self._watching = contextlib.ExitStack()
         if level <= logging.INFO:
-            self._watching.enter_context(watch(self._show, self.display.is_live))
+            self._watching.enter_context(progress.watch(self._show, self.display.is_live))
 
     def warning(self, message: str) -> None:
         log.warning("Warning: %s", message)
@@ -71,7 +69,7 @@ def _showing_logs(verbose: bool, quiet: bool) -> Iterator[Screen]:
     log.setLevel(min(level, logging.INFO))
     log.addHandler(screen)
     try:
-        with warnings.catch_warnings(), overridden({"hide-dask-logs": not verbose}):
+        with warnings.catch_warnings(), settings.overridden({"hide-dask-logs": not verbose}):
             warnings.showwarning = lambda message, *_, **__: screen.warning(str(message))
             yield screen
     finally:
@@ -223,19 +221,16 @@ def _cluster_text(value: Any) -> str:
 
 def _print_table(header: Sequence[str], rows: Iterable[Sequence[str]], n_left: int = 0) -> None:
     """Print a table. The first `n_left` columns are aligned left, and the others right."""
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+    from rich import box, console, table, text
 
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    grid = table.Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for i, name in enumerate(map(_printable, header)):
-        table.add_column(Text(name), justify="left" if i < n_left else "right", overflow="fold")
+        grid.add_column(text.Text(name), justify="left" if i < n_left else "right", overflow="fold")
     for row in rows:
-        table.add_row(*map(Text, row))
-    console = Console() if Console().is_terminal else Console(width=200)
-    with console.capture() as captured:
-        console.print(table)
+        grid.add_row(*map(text.Text, row))
+    printer = console.Console(width=None if console.Console().is_terminal else 200)
+    with printer.capture() as captured:
+        printer.print(grid)
     echo(captured.get(), nl=False)
 
 

@@ -19,9 +19,8 @@ from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 from pydantic import BaseModel, ValidationError
-from ruamel.yaml import YAML
+from ruamel.yaml import YAML, MappingNode, ScalarNode, SequenceNode
 from ruamel.yaml.error import YAMLError
-from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
 
 from kmeans_dask import defaults
 from kmeans_dask.errors import SettingError
@@ -62,10 +61,6 @@ class Document(NamedTuple):
     values: dict[str, Any]
     origins: dict[Key, KeyLocation]
 
-    def overlaid(self, other: "Document") -> "Document":
-        """Return a copy with `other` on top. Mappings merge by key, and other values replace."""
-        return Document(_merged(self.values, other.values), self.origins | other.origins)
-
     def where(self, key: Key) -> str:
         """Return where `key` was given, such as "job.yaml, line 3", for an error message.
 
@@ -84,6 +79,7 @@ class Document(NamedTuple):
 
 
 def _merged(base: Any, override: Any) -> Any:
+    """Return `base` with `override` on top. Mappings merge by key, and other values replace."""
     if not (isinstance(base, dict) and isinstance(override, dict)):
         return override
     return base | {key: _merged(base.get(key), value) for key, value in override.items()}
@@ -314,8 +310,7 @@ def load_job(
         for name, given in overrides.items():
             layers.append(_read_values(given, "overrides", tuple(str(name).split("."))))
     else:
-        settings = [overrides] if isinstance(overrides, str) else overrides
-        layers += map(read_setting, settings)
+        layers += map(read_setting, [overrides] if isinstance(overrides, str) else overrides)
     first_file = layers[0].origins[()]
     name = "job" if isinstance(sources[0], Mapping) else Path(sources[0]).stem
     base = {"name": name, "input": {}, "model": {}, "output": {"path": "runs"}}
@@ -324,7 +319,7 @@ def load_job(
     for layer in layers:
         # A section whose keys are all commented out reads as null, and overrides nothing.
         values = {k: v for k, v in layer.values.items() if v is not None or k not in sections}
-        document = document.overlaid(Document(values, layer.origins))
+        document = Document(_merged(document.values, values), document.origins | layer.origins)
     document.origins[()] = first_file
     job = _validate(document)
     for key, holds_a_path in _PATH_KEYS.items():

@@ -45,24 +45,11 @@ def short(value: float | None, digits: int = 4) -> str:
         if digits <= 4 and size <= abs(rounded := float(f"{value:.{digits}g}")) < 1000 * size:
             return f"{rounded / size:.{digits}g}{suffix}"
     # Digits before the decimal point are all kept. Commas start at 10,000, so a year has none.
-    rounded = round(value, _decimals(abs(value), digits))
+    rounded = round(value, decimals(abs(value), digits))
     return f"{rounded:,.15g}" if abs(rounded) >= 1e4 else f"{rounded:.15g}"
 
 
-def aligned(value: float, largest: float, digits: int) -> str:
-    """Return a number as text, with the same decimal places as the rest of its table column.
-
-    There are enough places to show `largest`, the column's largest absolute value, with `digits`
-    significant digits.
-    """
-    if not 1e-4 <= largest < 1e15:
-        return short(value, digits)
-    decimals = _decimals(largest, digits)
-    rounded = round(value, decimals) + 0.0
-    return f"{rounded:,.{decimals}f}" if largest >= 1e4 else f"{rounded:.{decimals}f}"
-
-
-def _decimals(value: float, digits: int) -> int:
+def decimals(value: float, digits: int) -> int:
     """Return how many decimal places show a positive `value` with `digits` significant digits."""
     return max(0, digits - 1 - math.floor(math.log10(value)))
 
@@ -104,26 +91,23 @@ class Axis:
     """
 
     def __init__(self, name: str, values: Array, start: int, end: int, is_integer: bool) -> None:
-        self.name, self.start, self.end, self.is_integer = name, start, end, is_integer
+        self.name, self.start, self.end = name, start, end
         finite = values[np.isfinite(values)]
         low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 1)
         margin = max(0.05 * (high - low), 1e-9 * abs(high)) if high > low else abs(high) / 10 or 1
         self.low, self.high = low - margin, high + margin
+        rough = max((self.high - self.low) / 5, is_integer, 1e-300)
+        unit = 10.0 ** math.floor(math.log10(rough))
+        step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
+        digits = max(3, math.ceil(math.log10(max(-self.low, self.high, step) / step)) + 1)
+        steps = np.arange(math.ceil(self.low / step), math.floor(self.high / step) + 1)
+        #: About five ticks as (pixel, label), at steps of 1, 2 or 5 times a power of ten.
+        self.ticks = [(float(self.pixels(at)), short(at + 0.0, digits)) for at in step * steps]
 
     def pixels(self, values: Any) -> Any:
         """Return the positions of `values` on this axis, in pixels."""
         fractions = np.nan_to_num((np.asarray(values, float) - self.low) / (self.high - self.low))
         return np.round(self.start + np.clip(fractions, 0, 1) * (self.end - self.start), 1)
-
-    @property
-    def ticks(self) -> list[tuple[float, str]]:
-        """About five ticks as (pixel, label), at steps of 1, 2 or 5 times a power of ten."""
-        rough = max((self.high - self.low) / 5, self.is_integer, 1e-300)
-        unit = 10.0 ** math.floor(math.log10(rough))
-        step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
-        digits = max(3, math.ceil(math.log10(max(-self.low, self.high, step) / step)) + 1)
-        values = step * np.arange(math.ceil(self.low / step), math.floor(self.high / step) + 1)
-        return [(float(self.pixels(value)), short(value + 0.0, digits)) for value in values]
 
     @property
     def horizontal_ticks(self) -> list[tuple[float, str]]:
@@ -137,18 +121,17 @@ class Axis:
         return ticks
 
 
-def _chart(
-    names: Sequence[str], height: int, has_integer_x: bool, points: Array, marks: Array
-) -> dict[str, Any]:
+def _chart(names: Sequence[str], points: Array, marks: Array, is_curve: bool) -> dict[str, Any]:
     """Return a chart's axes, and the pixel positions of its `points` and highlighted `marks`.
 
-    The last dimension of both arrays holds (x, y). `names` are the titles of the two axes, and
-    `height` is in pixels. With `has_integer_x`, the x axis has ticks only at whole numbers.
+    The last dimension of both arrays holds (x, y). `names` are the titles of the two axes. A curve
+    is lower than a scatter plot, and its x axis has ticks only at whole numbers.
     """
+    height = 240 if is_curve else 400
     xs, ys = np.vstack([points, marks.reshape(-1, 2)]).T
     y = Axis(names[1], ys, height - _BOTTOM, _TOP, is_integer=False)
     left = _LEFT + _CHARACTER * max((len(label) for _, label in y.ticks), default=0)
-    x = Axis(names[0], xs, left, WIDTH - _RIGHT, has_integer_x)
+    x = Axis(names[0], xs, left, WIDTH - _RIGHT, is_integer=is_curve)
 
     def pixels(pairs: Array) -> Any:
         return np.stack([x.pixels(pairs[..., 0]), y.pixels(pairs[..., 1])], -1).tolist()
@@ -165,7 +148,7 @@ def scatter(projection: Any, every_iteration: bool = False) -> dict[str, Any]:
     """
     centres = projection.centres if every_iteration else projection.centres[-1:]
     centres = centres if centres.shape[1] <= _MAX_CENTRES else centres[:, :0]
-    return _chart(projection.axes, 400, False, projection.points, centres)
+    return _chart(projection.axes, projection.points, centres, is_curve=False)
 
 
 def curve(rows: list[dict[str, Any]], x: str, y: str, marked: int | None = None) -> dict[str, Any]:
@@ -175,7 +158,7 @@ def curve(rows: list[dict[str, Any]], x: str, y: str, marked: int | None = None)
     point whose x equals `marked` is highlighted.
     """
     pairs = np.array([(row[x], row[y]) for row in rows if row[y] is not None]).reshape(-1, 2)
-    return _chart((x.replace("n_", ""), y), 240, True, pairs, pairs[pairs[:, 0] == marked])
+    return _chart((x.replace("n_", ""), y), pairs, pairs[pairs[:, 0] == marked], is_curve=True)
 
 
 def _png(pixels: Array, palette: Sequence[int] = (), **options: Any) -> str:

@@ -5,7 +5,6 @@ escape every value, so text from the data or the job cannot become HTML.
 """
 
 import csv
-import functools
 import io
 import re
 from pathlib import Path
@@ -21,7 +20,6 @@ from kmeans_pipeline.runs.files import Journal
 from kmeans_pipeline.runs.history import StoredRun
 
 REPORT_FILE = "report.html"
-CLUSTERS_FILE = "clusters.csv"
 #: The part of a report that says how the run ended. Escaped text cannot contain these comments.
 _HEADLINE = re.compile(rb"<!--outcome-->.*?<!--/outcome-->", re.DOTALL)
 #: The most characters of job.yaml to show. A job that lists its centres can be very long.
@@ -121,25 +119,21 @@ def cluster_table(metrics: dict[str, Any]) -> str:
     return text.getvalue()
 
 
-@functools.cache
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"short": charts.short, "percent": charts.percent, "apart": charts.apart}
-    environment.filters["count"] = "{:,}".format
-    colours = [f"#{bytes(colour).hex()}" for colour in charts.COLOURS]
-    environment.globals |= {"charts": charts, "colours": colours}
-    return environment
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters |= {"short": charts.short, "percent": charts.percent, "apart": charts.apart}
+_TEMPLATES.filters["count"] = "{:,}".format
+_TEMPLATES.globals |= {"charts": charts, "colours": [f"#{bytes(c).hex()}" for c in charts.COLOURS]}
 
 
 def _render(template: str, **values: Any) -> bytes:
     """Render a template as UTF-8. A path in a message that is not valid Unicode is escaped."""
-    return _environment().get_template(template).render(**values).encode(errors="backslashreplace")
+    return _TEMPLATES.get_template(template).render(**values).encode(errors="backslashreplace")
 
 
 def _common_values(run: StoredRun) -> dict[str, object]:
@@ -167,7 +161,11 @@ class _TableColumn:
 
     def number(self, value: float) -> str:
         """Return a value as text, with the same decimal places as the rest of the column."""
-        return charts.aligned(value, self.largest, self.digits)
+        if not 1e-4 <= self.largest < 1e15:
+            return charts.short(value, self.digits)
+        places = charts.decimals(self.largest, self.digits)
+        rounded = round(value, places) + 0.0
+        return f"{rounded:,.{places}f}" if self.largest >= 1e4 else f"{rounded:.{places}f}"
 
     def text(self, mean: float | None) -> str:
         """Return a mean as the text of a cell. The mean of a one-hot column is a percentage."""

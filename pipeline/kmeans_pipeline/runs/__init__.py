@@ -1,1 +1,1 @@
-"""What a job stores about its runs: folders, manifests, logs, checkpoints, locks and metrics."""
+"""What a job stores about its runs: folders, manifests, logs, checkpoints and locks."""

@@ -2,18 +2,16 @@
 
 import contextlib
 import json
-import math
 import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import kmeans_dask
 from kmeans_dask.errors import FormatError
 from kmeans_dask.events import Listener
 from kmeans_dask.io import atomic, filesystems, listing, runs
-from kmeans_dask.progress import watch
 
 
 class Folder:
@@ -27,9 +25,6 @@ class Folder:
         self.location, self.is_local = location, not filesystems.is_url(location)
         self.fs, self.path = filesystems.filesystem(location, timeout)
         self.name = self.path.rpartition("/")[2]
-
-    def __truediv__(self, name: str) -> "Folder":
-        return Folder(self.of(name))
 
     def of(self, name: str) -> str:
         """Return the full path or URL of the entry `name` in this folder."""
@@ -81,16 +76,9 @@ class Folder:
 
 def to_json(values: Any, indent: int | None = None) -> str:
     """Return `values` as strict JSON. NumPy arrays become lists, and NaN and infinity null."""
-
-    def plain(value: Any) -> Any:
-        value = value.tolist() if hasattr(value, "tolist") else value
-        if isinstance(value, dict):
-            return {key: plain(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [plain(item) for item in value]
-        return None if isinstance(value, float) and not math.isfinite(value) else value
-
-    return json.dumps(plain(values), indent=indent)
+    text = json.dumps(values, default=lambda array: array.tolist())
+    # Python writes NaN and Infinity as bare words. Reading the text back turns those into None.
+    return json.dumps(json.loads(text, parse_constant=lambda _: None), indent=indent)
 
 
 #: A fit works this many times as long as the last checkpoint took to write before it writes the
@@ -107,7 +95,7 @@ class Checkpoints:
     """
 
     def __init__(self, job_folder: Folder, key: str) -> None:
-        self._folder = job_folder / "checkpoints"
+        self._folder = Folder(job_folder.of("checkpoints"))
         self._names = [f"{key}-a.npz", f"{key}-b.npz"]  # The first of these files is written next.
         self._unsaved: kmeans_dask.FitState | None = None
         self._next_write_time = 0.0
@@ -155,7 +143,6 @@ class Journal(Listener):
     """A listener that writes each message to the run's run.log, and passes it on to `listener`.
 
     It also collects the run's warnings and the time of each stage, for the manifest and the report.
-    Inside its `with` block, the log gets a line of progress at intervals. Leaving it saves the log.
     """
 
     def __init__(self, folder: Folder, listener: Listener) -> None:
@@ -164,20 +151,10 @@ class Journal(Listener):
         self._folder, self._listener = folder, listener
         self._remote_log = bytearray()  #: The whole log, if the folder is on an object store.
 
-    def __enter__(self) -> Self:
-        self._watching = watch(self._record_progress)
-        self._watching.__enter__()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._watching.__exit__(None, None, None)
-        with contextlib.suppress(OSError):
-            self.flush()
-
-    def _record_progress(self, line: str) -> None:
+    def record_progress(self, line: str) -> None:
+        """Add a line from `watch` to run.log, and save the log if that is possible."""
         self.record("INFO", f"{line}.")
-        with contextlib.suppress(OSError):
-            self.flush()
+        self.try_flush()
 
     def notice(self, message: str) -> None:
         self.record("INFO", message)
@@ -210,6 +187,11 @@ class Journal(Listener):
         """
         if self._remote_log:
             self._folder.write("run.log", bytes(self._remote_log))
+
+    def try_flush(self) -> None:
+        """Flush, and ignore a failure. The log must neither stop a run nor hide its error."""
+        with contextlib.suppress(OSError):
+            self.flush()
 
     @contextlib.contextmanager
     def stage(self, name: str) -> Iterator[None]:

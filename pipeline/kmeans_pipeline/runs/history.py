@@ -19,8 +19,7 @@ from typing import Any, NamedTuple, Self
 import kmeans_dask
 from kmeans_dask.defaults import DIALECT, EXPORTS, PACKAGES, READERS
 from kmeans_dask.errors import FormatError
-from kmeans_dask.io.atomic import SCRATCH, file_sizes, lacks_chunks, sync_to_disk
-from kmeans_dask.io.migrations import upgrade_run_manifest
+from kmeans_dask.io import atomic, migrations
 from kmeans_dask.io.runs import RUN_NAME, RunFolder, published_run, run_at, run_in
 from kmeans_pipeline.config.schema import Job
 from kmeans_pipeline.errors import JobError
@@ -99,7 +98,7 @@ class StoredRun:
         if (version := found.manifest.get("format")) != FORMAT_VERSION:
             problem = f"format version {version}, and this release reads version {FORMAT_VERSION}"
             raise FormatError(f"{found.location} has {problem}. Upgrade kmeans-dask.")
-        return cls(Folder(found.location), upgrade_run_manifest(found.manifest))
+        return cls(Folder(found.location), migrations.upgrade_run_manifest(found.manifest))
 
     @property
     def status(self) -> str:
@@ -110,12 +109,6 @@ class StoredRun:
     def is_intact(self) -> bool:
         """Whether the run wrote all its files, and none has since been lost or changed in size."""
         return "files" in self.manifest and not any(map(self.has_lost, self.manifest["files"]))
-
-    @property
-    def is_complete(self) -> bool:
-        """Whether the run can be published: it got as far as its checks, and is intact."""
-        has_failed_checks = str(self.manifest.get("error")).startswith(FAILED_CHECKS)
-        return (self.status == "succeeded" or has_failed_checks) and self.is_intact
 
     @property
     def is_accepted(self) -> bool:
@@ -143,11 +136,11 @@ class StoredRun:
         # Look for what cannot be right: an empty file other than the log, or a missing chunk.
         if not sizes or (0 in sizes and name != "run.log"):
             return True
-        return name.endswith(".zarr") and lacks_chunks(self.folder.of(name))
+        return name.endswith(".zarr") and atomic.lacks_chunks(self.folder.of(name))
 
     def _file_sizes(self, name: str) -> list[int]:
         """Return the sizes of a result's files, without hidden ones such as .DS_Store."""
-        sizes = file_sizes(self.folder.of(name))
+        sizes = atomic.file_sizes(self.folder.of(name))
         return [size for file, size in sizes.items() if "/." not in f"/{file}"]
 
     def record(self, **facts: Any) -> None:
@@ -165,11 +158,6 @@ class StoredRun:
         sizes = {n: _totals(self._file_sizes(n)) for n in files if n not in _REWRITTEN_FILES}
         self.record(files=files, sizes=sizes, **facts)
 
-    def delete(self) -> None:
-        """Delete the run's own files, with the manifest last. Files that others added are kept."""
-        own_files = filter(_RUN_FILE.fullmatch, self.folder.names())
-        self.folder.remove_entries([*own_files, "manifest.json"])
-
 
 def _totals(sizes: list[int]) -> dict[str, int]:
     return {"files": len(sizes), "bytes": sum(sizes)}
@@ -179,7 +167,7 @@ class History:
     """All the runs of one job, in the job's folder. Hold the job's lock while changing them."""
 
     def __init__(self, job: Job) -> None:
-        self.job, self.folder = job, Folder(job.output.path) / job.name
+        self.job, self.folder = job, Folder(f"{job.output.path}/{job.name}")
 
     def _find(self, name: str) -> StoredRun | None:
         return StoredRun.of(run_in(self.folder.of(name))) if RUN_NAME.fullmatch(name) else None
@@ -238,7 +226,7 @@ class History:
         if earlier := [name for name in self.folder.names() if RUN_NAME.fullmatch(name)]:
             last = datetime.strptime(earlier[-1][:16], _TIME_FORMAT).replace(tzinfo=UTC)
             time = max(time, last + timedelta(seconds=1))
-        run = StoredRun(self.folder / f"{time.strftime(_TIME_FORMAT)}-{fingerprint}", {})
+        run = StoredRun(Folder(self.folder.of(f"{time:{_TIME_FORMAT}}-{fingerprint}")), {})
         run.record(
             tool="kmeans-dask",
             format=FORMAT_VERSION,
@@ -275,7 +263,7 @@ class History:
     def publish(self, run: StoredRun) -> None:
         """Make `run` the published run, by writing its name to latest.json."""
         if self.folder.is_local:  # The run's files are synced already, but its folder's name isn't.
-            sync_to_disk(Path(self.folder.path))
+            atomic.sync_to_disk(Path(self.folder.path))
         self.folder.write_json("latest.json", {"run": run.folder.name})
 
     def mark_abandoned(self) -> list[StoredRun]:
@@ -287,7 +275,7 @@ class History:
         for run in abandoned:
             run.record(status="killed", error="The process ended before it could record why.")
             for name in run.folder.names():
-                if SCRATCH.fullmatch(name) or (name.startswith(".") and _RUN_FILE.fullmatch(name)):
+                if atomic.SCRATCH.fullmatch(name) or (name[0] == "." and _RUN_FILE.fullmatch(name)):
                     run.folder.remove(name)
         return abandoned
 
@@ -301,7 +289,7 @@ class History:
 
         A promoted run counts as successful. Failed runs are counted separately, so that they never
         push out a run that a rollback needs. The published run, pinned runs and symbolic links are
-        always kept. Without `keep_last`, nothing is deleted.
+        always kept, and so are files that others added. Without `keep_last`, nothing is deleted.
         """
         if not (keep_last := self.job.output.keep_last):
             return
@@ -312,7 +300,8 @@ class History:
         for run in accepted[:-keep_last] + failed[:-keep_last]:
             is_link = run.folder.is_local and Path(run.folder.path).is_symlink()
             if not is_link and not (latest and latest.folder.name == run.folder.name):
-                run.delete()
+                own_files = filter(_RUN_FILE.fullmatch, run.folder.names())
+                run.folder.remove_entries([*own_files, "manifest.json"])  # The manifest goes last.
 
 
 def find_run(location: str) -> StoredRun | None:
@@ -339,9 +328,8 @@ class Result:
     plan: dict[str, Any] = field(default_factory=dict, repr=False)  #: What a dry run found.
 
     def set_metrics(self, metrics: dict[str, Any]) -> None:
-        self.metrics = metrics
-        for name in _FIGURES:
-            setattr(self, name, metrics.get(name))
+        """Keep the content of metrics.json, and copy its main figures."""
+        vars(self).update({name: metrics.get(name) for name in _FIGURES}, metrics=metrics)
 
     def facts(self) -> dict[str, Any]:
         """Return the main figures of the run, as its manifest stores them."""

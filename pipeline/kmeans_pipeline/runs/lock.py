@@ -10,7 +10,6 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import filelock
 
@@ -22,18 +21,18 @@ from kmeans_pipeline.runs.files import Folder
 _RENEWALS = 3
 
 
-@contextlib.contextmanager
-def locked(folder: Folder, seconds: float) -> Iterator[Callable[[], None]]:
+def locked(folder: Folder, seconds: float) -> contextlib.AbstractContextManager[Callable[[], None]]:
     """Hold the lock of a job's folder, or raise LockedError if another run holds it.
 
-    Yield a function that raises LockedError if the lock has since been lost. `seconds` is the
-    lifetime of a lease on an object store.
+    The `with` block gets a function that raises LockedError if the lock has since been lost.
+    `seconds` is the lifetime of a lease on an object store.
     """
-    if not folder.is_local:
-        with _lease(folder, max(seconds, 3)) as confirm:
-            yield confirm
-        return
-    Path(folder.path).mkdir(parents=True, exist_ok=True)
+    return _file_lock(folder) if folder.is_local else _lease(folder, max(seconds, 3))
+
+
+@contextlib.contextmanager
+def _file_lock(folder: Folder) -> Iterator[Callable[[], None]]:
+    """Lock `folder` on a file system. `FileLock` creates the folder if it is missing."""
     try:  # The operating system releases this lock when the process ends.
         lock = filelock.FileLock(folder.of(".lock"), blocking=False).acquire()
     except filelock.Timeout:
@@ -91,8 +90,7 @@ def _lease(folder: Folder, seconds: float) -> Iterator[Callable[[], None]]:
     renewer = threading.Thread(target=keep_renewing, daemon=True)
     renewer.start()
     try:
-        for expired in earlier:
-            leases.remove(expired)
+        leases.remove_entries(earlier)
         yield confirm
     finally:
         ended.set()

@@ -48,29 +48,31 @@ def compare_with_fit(job: Job, saved: Any, points: Points) -> Comparison:
     return Comparison(_input_findings(inputs, saved) | _drift_findings(drift, saved), drift, inputs)
 
 
-def continue_previous(job: Job, model: Any, previous: Any, points: Points) -> Comparison:
+def _continue_previous(job: Job, model: Any, previous: Any, points: Points) -> Comparison:
     """Renumber the clusters of `model` in place to match `previous`, and compare the two models."""
     drift = match_clusters(model, previous, points, random_state=job.seed)
     inputs = compare_fits(model, previous)
     return Comparison(_input_findings(inputs, model) | _drift_findings(drift, model), drift, inputs)
 
 
-def compare_without_previous(history: History, model: Any, points: Points) -> Comparison:
-    """Compare `model` with the published run's model, for a run that keeps no earlier numbers.
+def compare_with_previous(runs: History, model: Any, previous: Any, points: Points) -> Comparison:
+    """Renumber the clusters of `model` in place to match `previous`, and compare the two models.
 
-    `model` is not renumbered. The result only serves the job's checks on drift, and is empty if the
-    job has none.
+    If `previous` is None, `model` keeps its numbers, and is compared with the published run's
+    model. That result only serves the job's checks on drift, and is empty if the job has none.
     """
-    names = (_DRIFTS | _INPUT_DRIFTS).intersection(history.job.evaluate.checks)
-    if not names or history.latest() is None:
+    if previous:
+        return _continue_previous(runs.job, model, previous, points)
+    names = (_DRIFTS | _INPUT_DRIFTS).intersection(runs.job.evaluate.checks)
+    if not names or runs.latest() is None:
         return Comparison({})
     try:
-        latest = saved_clusterer(history.folder.location)
+        latest = saved_clusterer(runs.folder.location)
     except FormatError:
         obstacle = "the latest run's model cannot be opened"
     else:
         if has_same_features(latest, points):
-            renumbered = continue_previous(history.job, copy.copy(model), latest, points)
+            renumbered = _continue_previous(runs.job, copy.copy(model), latest, points)
             return renumbered._replace(drift=None)
         obstacle = "the previous model has other features"
     finding = None, f"{obstacle}. To start afresh, promote this run"
@@ -197,12 +199,8 @@ def _own_findings(metrics: dict[str, Any]) -> Findings:
     }
 
 
-def describe_failures(checks: list[dict[str, Any]]) -> str:
-    """Return sentences on each check that has failed: what happened, and then the check's limit."""
-    return " ".join(_describe_failure(check) for check in checks if not check["passed"])
-
-
-def _describe_failure(check: dict[str, Any]) -> str:
+def describe_failure(check: dict[str, Any]) -> str:
+    """Return sentences on a check that has failed: what happened, and then the check's limit."""
     name, value, low, reason = check["name"], check["value"], check["min"], check.get("reason")
     if value is None:
         return f"The check {name} could not be measured{f', because {reason}' if reason else ''}."

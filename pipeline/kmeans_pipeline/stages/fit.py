@@ -105,10 +105,9 @@ def previous_model(history: History, points: Points) -> Any:
     if has_same_features(model, points):
         return model
     if path != "latest":
-        raise DataError(
-            f"model.previous: {path} was fitted on other features than {points.source.name} has, "
-            "so its cluster numbers cannot be kept. Select the same `columns`, or set it to none."
-        )
+        problem = f"model.previous: {path} was fitted on other features than {points.source.name}"
+        remedy = "Select the same `columns`, or set it to none."
+        raise DataError(f"{problem} has, so its cluster numbers cannot be kept. {remedy}")
     points.listener.warning("The previous run had other features, so cluster numbers start afresh.")
     return None
 

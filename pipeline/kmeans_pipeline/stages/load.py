@@ -86,9 +86,7 @@ def table_columns(job: Job, manifest: Manifest) -> list[str]:
     return [*dict.fromkeys(filter(None, names))]
 
 
-def open_excluded(
-    job: Job, manifest: Manifest, points: "kmeans_dask.Points", **options: Any
-) -> Any:
+def open_excluded(job: Job, input_format: str, points: "kmeans_dask.Points", **options: Any) -> Any:
     """Open the rows of `curate.exclude` with the features of the job's `points`, or return None.
 
     A file of the input's format is read with the input's settings. `options` go to `open_points`.
@@ -99,7 +97,7 @@ def open_excluded(
     options |= {"missing": job.input.missing, "keep_gaps": dataset.keep_gaps}
     options |= {"categories": [*dataset.categories], "nodata": dataset.markers.nodata}
     options |= {"listener": points.listener, "positional": True}
-    if (format_ := format_of(near)).name == manifest.format:
+    if (format_ := format_of(near)).name == input_format:
         from kmeans_dask.io.zarr.groups import open_node
 
         is_one_array = format_.name == "zarr" and hasattr(open_node(near), "shape")
@@ -115,23 +113,21 @@ def open_excluded(
             raise
         theirs = kmeans_dask.open_points(near, **options)  # Its vectors have another name.
     if theirs.n_features != points.n_features:
-        raise DataError(
-            f"curate.exclude.near: {near} has {theirs.n_features} features, but the input has "
-            f"{points.n_features}. Give rows with the input's features."
-        )
+        problem = f"{near} has {theirs.n_features} features, but the input has {points.n_features}"
+        raise DataError(f"curate.exclude.near: {problem}. Give rows with the input's features.")
     return theirs
 
 
-def open_new_files(job: Job, manifest: Manifest, model: Any, cache: str, listener: Listener) -> Any:
+def open_new_files(job: Job, manifest: Manifest, model: Any, home: str, listener: Listener) -> Any:
     """Open the input of a job with `output.incremental`, and label its new or changed files.
 
-    `cache` is the folder that keeps each file's results between runs. The returned points cover all
-    the files, and not only the new ones.
+    Each file's results are kept between runs in `labelled`, inside the job's folder `home`. The
+    returned points cover all the files, and not only the new ones.
     """
     points = kmeans_dask.open_incrementally(
         copy.copy(model).set_params(missing=job.input.missing),
         manifest,
-        cache,
+        f"{home}/labelled",
         distances=bool(job.output.exported_name),
         n_nearest=job.output.n_nearest,
         random_state=job.seed,

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow.parquet
 from dask.utils import format_bytes
 
 from kmeans_dask import Points, assess, export_labels, export_sample
@@ -175,8 +176,6 @@ def export_model(estimator: Any, out: str, **sql_options: Any) -> None:
         elif ending == ".npy":
             np.save(file, model.prototypes)
         elif ending == ".parquet":
-            import pyarrow.parquet
-
             pyarrow.parquet.write_table(_centre_table(model, _MOST_COLUMNS), file)
         else:
             from kmeans_dask.io.exports.tables import write_csv
@@ -184,15 +183,11 @@ def export_model(estimator: Any, out: str, **sql_options: Any) -> None:
             write_csv([_centre_table(model, np.inf)], path, escape=True)
 
 
-def _centre_table(model: Any, most_columns: float) -> Any:
+def _centre_table(model: Any, most_columns: float) -> pyarrow.Table:
     """Return an Arrow table with each cluster's label, and its centre in the input's units."""
-    import pyarrow as pa
-
     centres, names = model.prototypes, model.column_names
-    if len(names) > most_columns:
-        columns = [pa.FixedSizeListArray.from_arrays(centres.ravel(), len(names))]
-        names = ["center"]
-    else:
-        columns = list(centres.T)
-    labels = np.arange(len(centres), dtype=np.int32)
-    return pa.table([labels, *columns], [model.result_name("label"), *names])
+    labels, label_name = np.arange(len(centres), dtype=np.int32), model.result_name("label")
+    if len(names) <= most_columns:
+        return pyarrow.table([labels, *centres.T], [label_name, *names])
+    vectors = pyarrow.FixedSizeListArray.from_arrays(centres.ravel(), len(names))
+    return pyarrow.table([labels, vectors], [label_name, "center"])

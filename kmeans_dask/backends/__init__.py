@@ -4,7 +4,6 @@ All give the same bits, so work may change from one to another at any moment.
 """
 
 import functools
-import inspect
 import time
 from collections.abc import Callable
 from typing import Any
@@ -38,16 +37,16 @@ def _compiled(is_sparse: bool = False) -> Backend:
 
 def cache_folder() -> str | None:
     """Return the folder that keeps compiled code, or None if no folder can be written."""
-    from kmeans_dask.backends.cpu.backend import search_cache
+    from kmeans_dask.backends.cpu.backend import SEARCH_CACHE
 
-    return (cache := search_cache()) and cache.cache_path
+    return SEARCH_CACHE.cache_path if SEARCH_CACHE else None
 
 
 @functools.cache
 def _is_cached() -> bool:
-    from kmeans_dask.backends.cpu.backend import search_cache
+    from kmeans_dask.backends.cpu.backend import SEARCH_CACHE
 
-    return bool((cache := search_cache()) and cache.is_filled())
+    return SEARCH_CACHE is not None and SEARCH_CACHE.is_filled()
 
 
 class NumpyAtFirst(Backend):
@@ -59,9 +58,8 @@ class NumpyAtFirst(Backend):
     def has_switched(cls, seconds_ahead: float = 0) -> bool:
         """Return whether small inputs now get the compiled code, given work that lies ahead."""
         seconds = cls.seconds + seconds_ahead
-        if seconds > _COMPILING_SECONDS or _compiled.cache_info().currsize:
-            return True
-        return seconds > _LOADING_SECONDS and _is_cached()
+        is_due = seconds > _COMPILING_SECONDS or _compiled.cache_info().currsize > 0
+        return is_due or (seconds > _LOADING_SECONDS and _is_cached())
 
     def centre_index(self, centres: Array, norm: Norm = "squared", **hints: Any) -> CentreIndex:
         if self.has_switched():
@@ -113,8 +111,8 @@ def _switching(name: str) -> Callable[..., Any]:
     return method
 
 
-for _name, _ in inspect.getmembers(Backend, inspect.isfunction):
-    if _name not in vars(NumpyAtFirst):
+for _name, _member in vars(Backend).items():
+    if callable(_member) and _name not in vars(NumpyAtFirst):
         setattr(NumpyAtFirst, _name, _switching(_name))
 
 

@@ -6,7 +6,6 @@ is a squared Euclidean distance, or with `norm="absolute"` a Manhattan distance.
 """
 
 import copy
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,10 +19,10 @@ from kmeans_dask.backends.reference.sums import ClusterSums, ExactSum, Magnitude
 _MOST_COSTS = 2**16
 
 
-def _row_slices(n_rows: int, n_centres: int) -> Iterator[slice]:
-    """Yield slices of the rows whose costs to all centres number at most `_MOST_COSTS`."""
+def _row_slices(n_rows: int, n_centres: int) -> list[slice]:
+    """Return slices of the rows whose costs to all centres number at most `_MOST_COSTS`."""
     step = max(1, _MOST_COSTS // n_centres)
-    return (slice(start, start + step) for start in range(0, n_rows, step))
+    return [slice(start, start + step) for start in range(0, n_rows, step)]
 
 
 class Backend:

@@ -111,7 +111,7 @@ def test_no_compiler_process_outlives_its_parent(is_killed, tmp_path):
     program = """
 from kmeans_dask.backends.cpu import backend, compiler
 compiler._ROOM_FOR_HELPER = 0
-print(backend.search_cache().cache_path, flush=True)
+print(backend.SEARCH_CACHE.cache_path, flush=True)
 input()
 compiler.begin_compiling()
 print(flush=True)

@@ -1,19 +1,18 @@
 """The CPU backend for dense rows, with its centre indexes. `backends.interface` defines them."""
 
 import functools
-from typing import Any
 
 import numpy as np
 
 from kmeans_dask.backends.cpu import codebook, distances, neighbours, rows, strategies, sums, tiles
 from kmeans_dask.backends.cpu.batch import new_batch
 from kmeans_dask.backends.cpu.codebook import CodebookLayout
-from kmeans_dask.backends.cpu.compiler import cache_of, compiled, compiled_with
+from kmeans_dask.backends.cpu.compiler import cache_of, compiled
 from kmeans_dask.backends.cpu.filters import float32_filter
-from kmeans_dask.backends.cpu.rows import aligned, as_rows
+from kmeans_dask.backends.cpu.rows import as_rows
 from kmeans_dask.backends.cpu.simd import LANES
-from kmeans_dask.backends.cpu.strategies import CentreTables, RowBounds, choose_strategy, label_rows
-from kmeans_dask.backends.interface import Backend, CentreIndex, ClusterAccumulator, InvertedLists
+from kmeans_dask.backends.cpu.strategies import ELKAN, Plan, RowBounds, choose_strategy, label_rows
+from kmeans_dask.backends.interface import Backend, CentreIndex, ClusterAccumulator
 from kmeans_dask.backends.reference import transport
 from kmeans_dask.backends.reference.arrays import UNWEIGHTED, Array, frozen
 from kmeans_dask.backends.reference.distances import Norm
@@ -39,7 +38,7 @@ class DirectIndex(CentreIndex):
     def _panels(self) -> Array:
         return distances.as_panels(self.centres)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """Leave out the cached properties, which each process computes from the centres."""
         return {name: value for name, value in vars(self).items() if not hasattr(type(self), name)}
 
@@ -87,8 +86,8 @@ class FilteredIndex(DirectIndex):
         return codebook.pack_codebook(self.centres, self.layout)
 
     @functools.cached_property
-    def _centre_gaps(self) -> CentreTables:
-        """Elkan's table: a lower bound on the distance from each centre to each group of centres.
+    def _centre_gaps(self) -> Plan:
+        """Elkan's plan. Its table bounds from below the distance from each centre to each group.
 
         A centre's distance to itself is left out. The table is found by labelling the centres as if
         they were rows.
@@ -99,7 +98,7 @@ class FilteredIndex(DirectIndex):
         # earlier centre, which may lie in another group.
         copies = np.flatnonzero(state.labels != np.arange(len(self.centres)))
         by_group[:, copies] = 0
-        return CentreTables(table=np.ascontiguousarray(by_group))
+        return Plan(ELKAN, self.book, table=np.ascontiguousarray(by_group))
 
     def _label(self, rows: Array, strategy: int, weights: Array, sums: ClusterSums) -> RowBounds:
         """Return the rows' labels and distance bounds, without using bounds from an earlier call.
@@ -108,13 +107,11 @@ class FilteredIndex(DirectIndex):
         empty, each row is added to its cluster's sum in place, with its entry of `weights`.
         """
         self._rows_labelled += len(rows)
-        if strategy == strategies.ELKAN and self._rows_labelled < len(self.centres):
+        if strategy == ELKAN and self._rows_labelled < len(self.centres):
             strategy = strategies.EXHAUSTIVE  # Elkan's table costs as much as labelling k rows.
-        is_elkan = strategy == strategies.ELKAN
-        tables = self._centre_gaps if is_elkan else strategies.centre_tables(strategy, self.book)
-        state = strategies.new_row_bounds(strategy, len(rows), self.layout)
-        batch = new_batch(self.book, len(rows))
-        label_rows(strategy, self.book, batch, as_rows(rows), weights, state, tables, sums)
+        plan = self._centre_gaps if strategy == ELKAN else strategies.new_plan(strategy, self.book)
+        state = strategies.new_row_bounds(plan, len(rows))
+        label_rows(plan, new_batch(self.book, len(rows)), as_rows(rows), weights, state, sums)
         return state
 
     def nearest(self, rows: Array) -> Array:
@@ -168,9 +165,8 @@ class BoundedAccumulator(ClusterAccumulator):
         self, index: FilteredIndex, splitters: Array, strategy: int, keeps_rows: bool
     ) -> None:
         super().__init__(index, splitters)
-        self._strategy, self._keeps_rows = strategy, keeps_rows
-        self._batch = new_batch(index.book)
-        self._tables = strategies.centre_tables(strategy, index.book)
+        self._plan = strategies.new_plan(strategy, index.book)
+        self._batch, self._keeps_rows = new_batch(index.book), keeps_rows
 
     def can_follow(self, index: CentreIndex) -> bool:
         return isinstance(index, FilteredIndex) and index.layout.token == self.index.layout.token
@@ -178,22 +174,19 @@ class BoundedAccumulator(ClusterAccumulator):
     def restart(self, index: CentreIndex) -> None:
         assert isinstance(index, FilteredIndex)
         drift = codebook.centre_drift(index.book, self.index.centres)
-        self._tables = strategies.centre_tables(self._strategy, index.book, drift)
+        self._plan = strategies.new_plan(self._plan.strategy, index.book, drift)
         if not np.array_equal(index.layout.ids, self.index.layout.ids):
             for state in self._by_chunk:  # Only a row's least bound holds for every new group.
                 state.group_bounds[:] = state.group_bounds.min(1, keepdims=True, initial=np.inf)
         self.index, self._next_chunk = index, 0
 
     def assign(self, rows: Array, weights: Array) -> Array:
-        book, strategy, batch = self.index.book, self._strategy, self._batch
         if self._next_chunk == len(self._by_chunk):
-            new = strategies.new_row_bounds(strategy, len(rows), self.index.layout)
-            if self._keeps_rows:
-                new = new._replace(packed=aligned((len(rows), batch.packed.shape[1]), np.float32))
+            new = strategies.new_row_bounds(self._plan, len(rows), self._keeps_rows)
             self._by_chunk.append(new)
         state = self._by_chunk[self._next_chunk]
         self._next_chunk += 1
-        label_rows(strategy, book, batch, as_rows(rows), weights, state, self._tables, self.sums)
+        label_rows(self._plan, self._batch, as_rows(rows), weights, state, self.sums)
         return state.labels
 
 
@@ -207,8 +200,9 @@ class CpuBackend(Backend):
     A function in `distances`, `rows` or `sums` overrides the static method of its name.
     """
 
-    solve_flow = staticmethod(compiled_with(transport.solve_flow, transport.CALLEES))
+    solve_flow = staticmethod(compiled(transport.solve_flow, transport.CALLEES))
     relabel = staticmethod(neighbours.relabel)
+    inverted_lists = staticmethod(neighbours.PackedInvertedLists)
 
     def centre_index(
         self, centres: Array, norm: Norm = "squared", **hints: int | None
@@ -225,9 +219,6 @@ class CpuBackend(Backend):
         filter_ = float32_filter(centres.shape[1]) if is_small else None
         layout = codebook.plan_layout(centres, most_groups, keeps_rows, filter_)
         return FilteredIndex(self, centres, layout, bytes_per_row or 0)
-
-    def inverted_lists(self, centres: Array, parents: Array, n_probe: int) -> InvertedLists:
-        return neighbours.PackedInvertedLists(centres, parents, n_probe)
 
     def first_within(
         self, rows: Array, others: Array, stops: Array, most_cost: float, norm: Norm = "squared"
@@ -252,6 +243,5 @@ def compile_search() -> None:
     CpuBackend().centre_index(np.eye(2), n_rows=2).nearest(np.eye(2))
 
 
-def search_cache() -> Any:
-    """Return the disk cache of the nearest-centre search, or None if no folder is writable."""
-    return cache_of(strategies.label_rows)
+#: The disk cache of the nearest-centre search, or None if no folder is writable.
+SEARCH_CACHE = cache_of(label_rows)

@@ -80,16 +80,15 @@ def batch_rows(n_words: int, n_groups: int) -> int:
     return (min(fitting, _MOST_BATCH_ROWS) // LANES | 1) * LANES
 
 
-def new_batch(book: Codebook, n_rows: int | None = None, n_probes: int | None = None) -> Batch:
+def new_batch(book: Codebook, n_rows: int = _MOST_BATCH_ROWS, n_probes: int = 0) -> Batch:
     """Allocate the buffers for a nearest-centre search, no larger than `n_rows` rows need.
 
     `n_probes` is for a search of inverted lists. Each row is then filtered against only that many
     groups of centres, and all `n_rows` form one batch.
     """
     n_words, d, n_groups = book.panels.shape[1], len(book.origin), n_probes or book.n_groups + 1
-    usual = batch_rows(n_words, book.n_groups)
-    size = usual if n_rows is None else (n_rows // LANES + 1) * LANES
-    size = size if n_probes else min(size, usual)
+    size = (n_rows // LANES + 1) * LANES
+    size = size if n_probes else min(size, batch_rows(n_words, book.n_groups))
     indices = np.empty((6, size + _OVERHANG), np.uint32)
     values = np.zeros((7, size + _OVERHANG), np.float32)
     return Batch(  # type: ignore[misc]
@@ -126,7 +125,9 @@ def pack_rows(book: Codebook, batch: Batch, count: int) -> None:
         bias, slack = filters.bias_and_slack(norm, book.error)
         row[BIAS], row[SLACK] = bias - book.underflow, slack + 3 * book.underflow
         if book.filter == INT8:
-            filters.row_to_int8(scaled, norm, row)
+            step, residual = filters.to_int8(scaled, words)
+            row[tiles.STEP], row[tiles.RESIDUAL] = step, step * np.sqrt(residual)
+            row[tiles.LENGTH] = np.sqrt(np.float32(norm))
         elif book.filter == INT16:
             row[tiles.STEP] = filters.to_int16(scaled, norm, words)
         elif book.filter == PCA:
@@ -153,11 +154,13 @@ def reset_bounds(book: Codebook, batch: Batch, count: int) -> None:
         batch.int8_error[i] = int8_error(book, batch.packed[i]) if book.filter == INT8 else 0
 
 
-@inner
-def prepare_all(book: Codebook, batch: Batch) -> None:
-    """Pick all of the batch's rows for a new search, pack them, and reset their best bounds."""
+@inlined
+def prepared(book: Codebook, buffers: Batch, rows: RawRows) -> Batch:
+    """Return a batch of `rows` in `buffers`, all picked, packed and reset for a new search."""
+    batch: Batch = simd.replaced(buffers, rows)
     pack_rows(book, batch, pick_all(batch))
-    reset_bounds(book, batch, batch.rows.n_rows)
+    reset_bounds(book, batch, rows.n_rows)
+    return batch
 
 
 @inner
@@ -324,13 +327,14 @@ def _recheck(book: Codebook, batch: Batch, count: int, probes: Array) -> None:
                 continue
             start, stop = book.starts[group] * LANES, book.starts[group + 1] * LANES
             rest = batch.group_second[probe, i]
-            if rest > threshold:  # The filter has already found the group's only candidate.
+            has_one = rest > threshold  # The filter has already found the group's only candidate.
+            if has_one:
                 start = np.int64(batch.group_slot[probe, i])
                 stop = start + 1
             else:
                 tiles.bounds_of_row(book, batch, i, start // LANES, stop // LANES)
             for first_slot in range(start, stop, LANES):
-                candidates = simd.at_most(bounds, first_slot, threshold) if stop > start + 1 else 1
+                candidates = 1 if has_one else simd.at_most(bounds, first_slot, threshold)
                 while candidates:
                     slot = first_slot + simd.lowest_bit(candidates)
                     candidates &= candidates - 1
@@ -347,10 +351,8 @@ def _recheck(book: Codebook, batch: Batch, count: int, probes: Array) -> None:
                         threshold = scaled_cost_up(book, best)
                         upper = smaller(np.sqrt(threshold) * UP, upper)
             bounds[winner], bounds[own] = _scaled_cost_down(book, winners_cost), INFINITY
-            if stop > start + 1:
-                lower[probe, i] = root_down(simd.minimum(bounds, start, stop))
-            else:
-                lower[probe, i] = root_down(smaller(bounds[start], rest))
+            least = smaller(bounds[start], rest) if has_one else simd.minimum(bounds, start, stop)
+            lower[probe, i] = root_down(least)
             left_out_of = probe if start <= own < stop else left_out_of
         batch.label[i], batch.upper[i] = label, upper
 

@@ -5,7 +5,6 @@ in each iteration, by each process that uses it. A layout affects only speed: an
 reference's labels for any centres.
 """
 
-import itertools
 import uuid
 from dataclasses import dataclass, field, replace
 
@@ -13,10 +12,10 @@ import numpy as np
 
 from kmeans_dask.backends.cpu import filters
 from kmeans_dask.backends.cpu.compiler import compiled
-from kmeans_dask.backends.cpu.distances import own_costs
-from kmeans_dask.backends.cpu.filters import PANEL_CYCLES, Filter, FilterChoice, choose_filter
+from kmeans_dask.backends.cpu.distances import as_panels, own_costs
+from kmeans_dask.backends.cpu.filters import PANEL_CYCLES, Filter, choose_filter
 from kmeans_dask.backends.cpu.rows import RawRows, aligned, as_rows
-from kmeans_dask.backends.cpu.simd import LANES
+from kmeans_dask.backends.cpu.simd import HAS_SHORT_SUMS, LANES, RUN_WORDS
 from kmeans_dask.backends.cpu.tiles import FLOAT32, INT8, INT16, PCA, Codebook, to_components
 from kmeans_dask.backends.reference.arrays import Array, ceil_div, frozen
 from kmeans_dask.backends.reference.distances import BOX, SMALLEST_DISTANCE
@@ -66,23 +65,23 @@ def plan_layout(
     `filter_` is given, a trial chooses the filter.
     """
     k, (origin, scale, scaled) = len(centres), _origin_and_scale(centres)
-    choice = FilterChoice(filter_, 0, True) if filter_ else choose_filter(scaled, keeps_rows)
+    filter_ = filter_ or choose_filter(scaled, keeps_rows)
     panels = ceil_div(k, LANES)
     # Each centre takes d products and six comparisons. Transposing the rows takes the rest.
     work = k * (len(origin) + 6) + 3 * LANES * len(origin)
-    is_decisive = choice.undecided_fraction < _TRANSPOSED_MOST_UNDECIDED
-    is_transposed = choice.filter.kind == FLOAT32 and is_decisive and work <= _TRANSPOSED_MOST_WORK
+    is_decisive = filter_.undecided_fraction < _TRANSPOSED_MOST_UNDECIDED
+    is_transposed = filter_.kind == FLOAT32 and is_decisive and work <= _TRANSPOSED_MOST_WORK
     most_groups = _MOST_GROUPS if most_groups is None else max(1, min(most_groups, _MOST_GROUPS))
-    least_panels = ceil_div(_LEAST_GROUP_CYCLES, choice.filter.words + PANEL_CYCLES)
+    least_panels = ceil_div(_LEAST_GROUP_CYCLES, filter_.words + PANEL_CYCLES)
     group_panels = min(max(least_panels, ceil_div(panels, most_groups)), panels)
     starts = np.append(np.arange(0, panels, group_panels), panels)
     ids = np.full(panels * LANES, -1, np.int32)
     ids[:k] = _neighbours_together(scaled.astype(np.float32), np.arange(k), group_panels * LANES)
     group_means = centres[:0]
-    if choice.is_spread_out and len(starts) > _FEWEST_GROUPS_TO_SKIP:
-        runs = itertools.pairwise(np.minimum(starts * LANES, k))
-        group_means = np.array([centres[ids[a:b]].mean(axis=0) for a, b in runs])
-    return CodebookLayout(ids, starts, origin, scale, choice.filter, group_means, is_transposed)
+    if filter_.is_spread_out and len(starts) > _FEWEST_GROUPS_TO_SKIP:
+        groups = np.split(ids[:k], starts[1:-1] * LANES)
+        group_means = np.array([centres[group].mean(axis=0) for group in groups])
+    return CodebookLayout(ids, starts, origin, scale, filter_, group_means, is_transposed)
 
 
 def inverted_list_layout(centres: Array, parents: Array, n_probe: int) -> CodebookLayout:
@@ -97,7 +96,7 @@ def inverted_list_layout(centres: Array, parents: Array, n_probe: int) -> Codebo
     ids = np.full(starts[-1] * LANES, -1, np.int32)
     empty_slots_before = np.repeat(starts[:-1] * LANES - sizes.cumsum() + sizes, sizes)
     ids[np.arange(len(parents)) + empty_slots_before] = np.argsort(parents, kind="stable")
-    filter_, *_ = choose_filter(scaled, False, starts[-1] * min(1, n_probe / len(sizes)))
+    filter_ = choose_filter(scaled, False, starts[-1] * min(1, n_probe / len(sizes)))
     return CodebookLayout(ids, starts, origin, scale, filter_, centres[:0])
 
 
@@ -175,19 +174,18 @@ def _neighbours_together(centres: Array, ids: Array, size: int) -> Array:
     return np.concatenate([_neighbours_together(centres, half, size) for half in halves])
 
 
-_NO_BASIS = np.empty((0, 0, LANES), np.float32)
-
-
 def pack_codebook(centres: Array, layout: CodebookLayout) -> Codebook:
     """Return the centres, converted for the layout's filter and arranged in its panels."""
     (k, d), filter_ = centres.shape, layout.filter
     panels = int(layout.starts[-1]) + ceil_div(len(layout.group_means), LANES)
+    # A 32-bit lane holds two sums of int8 products in int16 with AVX2, or else one in int32.
+    sum_type, n_sums = (np.int16, 2) if HAS_SHORT_SUMS else (np.int32, 1)
     book = Codebook(
         panels=aligned((panels, filter_.words, LANES), np.float32),
         bias=np.full(panels * LANES, np.inf, np.float32),  # An empty slot is never the nearest.
         slack=np.zeros(panels * LANES, np.float32),
         steps=np.zeros(panels * LANES, np.float32),
-        offsets=filters.new_offsets(panels, filter_.words),
+        offsets=np.zeros((panels, ceil_div(filter_.words, RUN_WORDS), LANES, n_sums), sum_type),
         ids=frozen(layout.ids, np.int32),
         starts=np.append(layout.starts, panels),
         n_groups=layout.n_groups,
@@ -199,25 +197,15 @@ def pack_codebook(centres: Array, layout: CodebookLayout) -> Codebook:
         is_transposed=layout.is_transposed,
         error=filter_.error,
         underflow=filters.underflow_error(d, layout.scale),
-        basis=_basis_panels(filter_.components) if filter_.kind == PCA else _NO_BASIS,
+        basis=aligned((ceil_div(len(filter_.components), LANES), d, LANES), np.float32),
         extremes=np.zeros(2, np.float32),
     )
     book.origin[:] = layout.origin
+    if filter_.kind == PCA:  # The last slot holds zeros. Its word is for the residual's length.
+        book.basis[:] = as_panels(np.vstack([filter_.components, np.zeros(d)]))
     scratch = aligned((d,), np.float32), aligned((filter_.words,), np.float32)
     _pack(book, as_rows(book.centres), as_rows(layout.group_means), *scratch)
     return book
-
-
-def _basis_panels(components: Array) -> Array:
-    """Return principal components, given as rows, in float32 panels with one component per slot.
-
-    The last slot holds zeros. The PCA filter uses that position for the length of the part of a
-    vector that the components do not explain.
-    """
-    rows = np.vstack([components, np.zeros(components.shape[1])])
-    panels = aligned((len(rows) // LANES, rows.shape[1], LANES), np.float32)
-    panels[:] = rows.reshape(-1, LANES, rows.shape[1]).swapaxes(1, 2)
-    return panels
 
 
 @compiled

@@ -190,8 +190,13 @@ def _dispatcher(function: F, **options: Any) -> F:
     return cast(F, _Dispatcher(function, targetoptions=options, pipeline_class=_Pipeline))
 
 
-def compiled(function: F) -> F:
-    """Compile a function that Python calls. It runs without the GIL, and is cached on disk."""
+def compiled(function: F, callees: Iterable[Callable[..., Any]] = ()) -> F:
+    """Compile a function that Python calls. It runs without the GIL, and is cached on disk.
+
+    `callees` are any plain Python functions that it calls, which are compiled with it.
+    """
+    for callee in callees:
+        register_jitable(error_model="numpy", _nrt=False)(callee)
     dispatcher: Any = _dispatcher(function)
     with contextlib.suppress(RuntimeError):  # No folder is writable: compile in each process.
         dispatcher._cache = _SharedCache(function)
@@ -201,13 +206,6 @@ def compiled(function: F) -> F:
 def cache_of(function: Any) -> _SharedCache | None:
     """Return the disk cache of a function from `compiled`, if it has one."""
     return function._cache if isinstance(function._cache, _SharedCache) else None
-
-
-def compiled_with(function: F, callees: Iterable[Callable[..., Any]]) -> F:
-    """Compile a plain Python function, together with the plain functions that it calls."""
-    for callee in callees:
-        register_jitable(error_model="numpy", _nrt=False)(callee)
-    return compiled(function)
 
 
 def inner(function: F) -> F:

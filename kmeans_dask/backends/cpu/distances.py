@@ -212,10 +212,9 @@ _RUN_VALUES = 512
 
 def scaled(rows: Array, mean: Array, scale: Array) -> Array:
     out = recycled(rows.shape, np.float64)
-    repeats = min(len(rows), ceil_div(_RUN_VALUES, rows.shape[1]))
-    if len(rows):
-        means, scales = (np.tile(np.asarray(v, np.float64), repeats) for v in (mean, scale))
-        _scale(as_rows(rows), means, scales, np.empty(len(means) + LANES), out.reshape(-1))
+    repeats = min(len(rows) or 1, ceil_div(_RUN_VALUES, rows.shape[1]))
+    means, scales = (np.tile(np.asarray(v, np.float64), repeats) for v in (mean, scale))
+    _scale(as_rows(rows), means, scales, np.empty(len(means) + LANES), out.reshape(-1))
     return out
 
 

@@ -49,17 +49,19 @@ _GRID = 1.5 * 2.0**-8
 _LEAST_VALUE = 2.0**-61
 #: Adding this rounds a float32 to an integer, and leaves the integer in the lowest bits.
 _ROUNDER = 1.5 * 2**23
-_ZERO = np.float32(0)
 
 
 class Filter(NamedTuple):
-    """The constants of one filter, for a given number of features."""
+    """The constants of one filter for a number of features, and what its trial showed, if any."""
 
     kind: int  #: `FLOAT32`, `PCA`, `INT16` or `INT8`.
     words: int  #: 32-bit words in a packed vector. Each takes one instruction per row and panel.
     error: float  #: The relative error bound, ε.
     packing_cycles: float = 0  #: CPU cycles to convert one row, after it has been scaled.
     components: Array = np.empty((0, 0))  #: The PCA filter's orthonormal basis, as rows.
+    undecided_fraction: float = 0  #: The estimated fraction of rows that need a float64 recheck.
+    #: Whether most centres are over 3 times as far apart as nearest ones are.
+    is_spread_out: bool = True
 
 
 def underflow_error(n_features: int, scale: float) -> float:
@@ -121,7 +123,7 @@ def smaller(a: np.float32, b: np.float32) -> np.float32:
 @inlined
 def root_down(square: np.float32) -> np.float32:
     """Turn a lower bound on a squared distance into a lower bound on the distance."""
-    return np.sqrt(square if square > _ZERO else _ZERO) * DOWN
+    return np.sqrt(square if square > np.float32(0) else np.float32(0)) * DOWN
 
 
 def _float32_error(n_terms: int) -> float:
@@ -221,11 +223,11 @@ def _longest_run(v: Vectors, values: Any) -> Any:
 
 
 @simd.vector_code
-def _round_to_int8(v: Vectors, values: Any, out: Any) -> Annotated[Any, _TWO_SINGLES]:
+def to_int8(v: Vectors, values: Any, out: Any) -> Annotated[Any, _TWO_SINGLES]:
     """Quantise `values` to bytes in `out`, with `ZERO_POINT` standing for zero.
 
     Return the value that one integer step stands for, and the sum of the squared rounding errors,
-    measured in steps.
+    measured in steps. It writes whole SIMD vectors, and so can write past the end of `out`.
     """
     # Without the sign, floats order as their bit patterns do, and integers compare faster.
     largest = v.variable(v.broadcast(F32(_LEAST_VALUE)).cast("bitcast", I32))
@@ -248,32 +250,10 @@ def _round_to_int8(v: Vectors, values: Any, out: Any) -> Annotated[Any, _TWO_SIN
 
 
 @inlined
-def row_to_int8(values: Array, norm: float, row: Array) -> None:
-    """Quantise a row's scaled `values` to int8, and write them to `row` in the packed format.
-
-    `norm` is their squared norm. The quantisation step, the norm of the rounding error and the
-    row's length go to the columns `STEP`, `RESIDUAL` and `LENGTH`. It writes whole SIMD vectors,
-    and so can write past the end of `row`.
-    """
-    step, residual = _round_to_int8(values, row[tiles.WORDS :])
-    row[tiles.STEP], row[tiles.RESIDUAL] = step, step * np.sqrt(residual)
-    row[tiles.LENGTH] = np.sqrt(np.float32(norm))
-
-
-@inlined
 def int8_error(book: Codebook, row: Array) -> float:
     """Return E, the bound on a packed row's quantisation error that `int8_filter` derives."""
     bound = row[tiles.RESIDUAL] * book.extremes[0] + row[tiles.LENGTH] * book.extremes[1]
     return bound * _INT8_MARGIN
-
-
-def new_offsets(n_panels: int, n_words: int) -> Array:
-    """Allocate `Codebook.offsets`, the initial values of the sums of int8 products.
-
-    Its last axis has the sums in one 32-bit lane: two in int16 with AVX2, or else one in int32.
-    """
-    dtype, n_sums = (np.int16, 2) if simd.HAS_SHORT_SUMS else (np.int32, 1)
-    return np.zeros((n_panels, ceil_div(n_words, simd.RUN_WORDS), LANES, n_sums), dtype)
 
 
 @inlined
@@ -283,7 +263,7 @@ def centre_to_int8(book: Codebook, values: Array, slot: int, out: Array) -> floa
     It also sets the slot's `book.offsets`, and updates the largest norm and rounding error of any
     centre in `book.extremes`.
     """
-    step, residual = _round_to_int8(values, out)
+    step, residual = to_int8(values, out)
     codes, squares = out.view(np.uint8), 0
     for run in range(book.offsets.shape[1]):
         some, first, second = codes[run * _RUN_FEATURES : (run + 1) * _RUN_FEATURES], 0, 0
@@ -325,14 +305,6 @@ _PCA_ROUNDS = 2
 _LEAST_RESIDUAL = 2.0**-60
 
 
-def _principal_components(centres: Array, count: int) -> Array:
-    """Return `count` orthonormal rows that nearly span the centres. A poor fit costs only speed."""
-    components = centres[:: len(centres) // count][:count]
-    for _ in range(_PCA_ROUNDS):
-        components = _orthonormal(products(products(components, centres), centres.T))
-    return components
-
-
 def _orthonormal(rows: Array) -> Array:
     """Orthonormalise rows by Gram-Schmidt. A row that depends on earlier ones becomes zero.
 
@@ -369,15 +341,7 @@ _NEAR_FRACTION = 1 / 4
 MOST_UNFILTERED = 4
 
 
-class FilterChoice(NamedTuple):
-    """The filter that `choose_filter` picked, and what its trial showed about the centres."""
-
-    filter: Filter
-    undecided_fraction: float  #: The estimated fraction of rows that need a float64 recheck.
-    is_spread_out: bool  #: Whether most centres are over 3 times as far apart as nearest ones are.
-
-
-def choose_filter(centres: Array, keeps_rows: bool, panels_per_row: float = 0) -> FilterChoice:
+def choose_filter(centres: Array, keeps_rows: bool, panels_per_row: float = 0) -> Filter:
     """Return the filter that should be fastest for these scaled centres.
 
     A coarser filter runs faster, but leaves more centres to recheck in float64. Both costs are
@@ -391,7 +355,7 @@ def choose_filter(centres: Array, keeps_rows: bool, panels_per_row: float = 0) -
     gaps[gaps == 0] = np.inf  # Leave out each query's own centre, and copies of it.
     nearest = gaps.min(axis=1, keepdims=True)
     if not np.isfinite(nearest).all():
-        return FilterChoice(float32_filter(d), 0, False)
+        return float32_filter(d)._replace(is_spread_out=False)
     is_spread_out = bool(np.mean(gaps > 9 * nearest) > 0.5)
     near, counts = _trial_centres(gaps)
     panels = ceil_div(k, LANES)
@@ -410,8 +374,8 @@ def choose_filter(centres: Array, keeps_rows: bool, panels_per_row: float = 0) -
         rechecks = undecided * (_UNDECIDED_CYCLES + 2 * min(panels, 4) * panel_cycles)
         rechecks += rechecked * (d / 2 + _RECHECK_CYCLES)
         cycles += rechecks if keeps_rows else rechecks / 2  # A row just packed is in the cache.
-        trials.append((cycles, FilterChoice(filter_, undecided, is_spread_out)))
-    return min(trials, key=lambda trial: trial[0])[1]
+        trials.append((cycles, filter_._replace(undecided_fraction=undecided)))
+    return min(trials, key=lambda trial: trial[0])[1]._replace(is_spread_out=is_spread_out)
 
 
 def _trial_centres(gaps: Array) -> tuple[Array, Array]:
@@ -430,23 +394,20 @@ def _trial_centres(gaps: Array) -> tuple[Array, Array]:
 
 def _typical_error(filter_: Filter, queries: Array, centres: Array) -> Array:
     """Estimate how far a filter's lower bound is below each query-to-centre squared distance."""
-
-    def squared_norms(vectors: Array) -> Array:
-        return (vectors * vectors).sum(axis=1)
-
+    query_squares, squares = np.square(queries).sum(axis=1), np.square(centres).sum(axis=1)
     if filter_.kind == INT8:
         residual = math.sqrt(centres.shape[1] / 12)  # In steps, if rounding errors are uniform.
         tops = (np.abs(vectors).max(axis=1) for vectors in (queries, centres))
         query_steps, steps = (top / simd.INT8_STEPS + _LEAST_VALUE for top in tops)
-        longest = (np.sqrt(squared_norms(centres)) / steps).max()
-        errors = residual * (query_steps * longest + np.sqrt(squared_norms(queries)))
+        longest = (np.sqrt(squares) / steps).max()
+        errors = residual * (query_steps * longest + np.sqrt(query_squares))
         return 2 * errors[:, None] * steps
-    rounding = filter_.error * (squared_norms(queries)[:, None] + squared_norms(centres))
+    rounding = filter_.error * (query_squares[:, None] + squares)
     if filter_.kind != PCA:
         return rounding
     basis = filter_.components
     query_rest, rest = (v - products(products(v, basis), basis.T) for v in (queries, centres))
-    bound = np.sqrt(squared_norms(query_rest)[:, None] * squared_norms(rest))
+    bound = np.outer(np.linalg.norm(query_rest, axis=1), np.linalg.norm(rest, axis=1))
     return 2 * (bound - products(query_rest, rest)) + 2 * rounding
 
 
@@ -468,5 +429,8 @@ def _filters_to_try(centres: Array) -> Iterator[Filter]:
     most_words = min(d * _PCA_MOST_FRACTION, k / _CENTRES_PER_COMPONENT)
     if sizes := [words for words in _PCA_WORDS if words <= most_words]:
         sample = centres[:: ceil_div(k, _MOST_TRIAL_CENTRES)]
-        components = _principal_components(sample, sizes[-1] - 1)
+        count = sizes[-1] - 1
+        components = sample[:: len(sample) // count][:count]
+        for _ in range(_PCA_ROUNDS):  # Find principal components. A poor fit costs only speed.
+            components = _orthonormal(products(products(components, sample), sample.T))
         yield from (pca_filter(components[: words - 1]) for words in sizes)

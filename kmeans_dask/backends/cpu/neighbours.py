@@ -127,8 +127,7 @@ def _nearest_few(
     (listed, found), (indices, costs) = scratch, nearest
     size, wanted = len(buffers.packed), indices.shape[1]
     for start in range(0, rows.n_rows, size):
-        batch = simd.replaced(buffers, some_rows(rows, start, size))
-        steps.prepare_all(book, batch)
+        batch = steps.prepared(book, buffers, some_rows(rows, start, size))
         for i in range(batch.rows.n_rows):
             if i % TILE_ROWS == 0:
                 tiles.bounds_of_tile(book, batch, i, 0, book.starts[book.n_groups])
@@ -160,13 +159,10 @@ def _first_within(
 ) -> None:
     size, threshold = len(buffers.packed), scaled_cost_up(book, most_cost)
     for start in range(0, rows.n_rows, size):
-        batch = simd.replaced(buffers, some_rows(rows, start, size))
-        steps.prepare_all(book, batch)
+        batch = steps.prepared(book, buffers, some_rows(rows, start, size))
         for i in range(batch.rows.n_rows):
             if i % TILE_ROWS == 0:
-                last = 0
-                for stop in stops[start + i : start + i + TILE_ROWS]:
-                    last = max(last, stop)
+                last = max(stops[start + i : start + i + TILE_ROWS])
                 tiles.bounds_of_tile(book, batch, i, 0, (last + LANES - 1) // LANES)
             bounds, end = batch.bounds[i % TILE_ROWS], stops[start + i]
             for first_slot in range(0, end, LANES):
@@ -295,8 +291,7 @@ def _choose_few(book: Codebook, batch: Batch, probes: Array, scratch: _Scratch, 
             n_certain += 1
         if n_certain < wanted:
             kept, costs = out[i, n_certain:], scratch.costs[n_certain:]
-            for place in range(len(costs)):
-                costs[place] = np.inf
+            costs[:] = np.inf
             _keep_nearest(book, batch, i, listed[n_certain:count], (kept, costs))
             count = take_candidates(bounds, scratch.slots, scaled_cost_up(book, costs[-1]), listed)
             _keep_nearest(book, batch, i, listed[:count], (kept, costs))
@@ -313,9 +308,8 @@ def _nearest_among(
     """
     size, width = len(buffers.packed), np.uint32(probes.shape[1])
     for start in range(0, rows.n_rows, size):
-        batch = simd.replaced(buffers, some_rows(rows, start, size))
+        batch = steps.prepared(book, buffers, some_rows(rows, start, size))
         count, own_probes = batch.rows.n_rows, probes[start : start + size]
-        steps.prepare_all(book, batch)
         if found.shape[1] > 1:
             _choose_few(book, batch, own_probes, scratch, found[start:])
             continue

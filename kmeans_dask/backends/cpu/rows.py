@@ -169,8 +169,7 @@ def sort_by_label(labels: Array, ends: Array, order: Array) -> None:
     `ends` needs one entry more than there are labels. Afterwards `ends[c]` is where the positions
     for label c end in `order`.
     """
-    for label in range(len(ends)):
-        ends[label] = 0
+    ends[:] = 0
     for label in labels:
         ends[np.uint32(label + 1)] += label >= 0
     for label in range(1, len(ends)):

@@ -11,7 +11,7 @@ a `Value` emits one, and `with v.loop` and `with v.if_then` emit control flow. P
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Annotated, Any, get_args
 
@@ -239,11 +239,10 @@ class Vectors:
     def prefetch(self, pointer: Value) -> None:
         self.call("prefetch.p0", ir.VoidType(), pointer.cast("bitcast", I8), I32(0), I32(3), I32(1))
 
-    def constant(self, element: Any, values: Iterable[float]) -> Any:
-        lanes = list(values)
-        return ir.Constant(ir.VectorType(element, len(lanes)), lanes)
+    def constant(self, element: Any, values: Sequence[float]) -> Any:
+        return ir.Constant(ir.VectorType(element, len(values)), list(values))
 
-    def shuffle(self, first: Any, second: Any, lanes: Iterable[int]) -> Any:
+    def shuffle(self, first: Any, second: Any, lanes: Sequence[int]) -> Any:
         return self.shuffle_vector(first, second, self.constant(I32, lanes))
 
     def joined(self, vectors: list[Any]) -> Any:
@@ -350,9 +349,8 @@ class Vectors:
         `terms` has n times as many lanes as `total`.
         """
         run = terms.type.count // LANES
-        for first in range(run):
-            total += self.shuffle(terms, terms, range(first, run * LANES, run))
-        return total
+        parts = (self.shuffle(terms, terms, range(first, run * LANES, run)) for first in range(run))
+        return sum(parts, total)
 
 
 @vector_code

@@ -8,7 +8,7 @@ rows.
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,38 +54,35 @@ class _CentreTerms(NamedTuple):
     squares: Array  #: By centre: ‖c‖², and the rounding error of that sum.
 
     @classmethod
-    def of(cls, centres: Any) -> "_CentreTerms":
-        """Prepare dense or sparse centres. Centres that are already prepared are returned."""
-        if isinstance(centres, _CentreTerms):
-            return centres
+    def of(cls, centres: Array | SparseRows) -> "_CentreTerms":
         squares, counts = np.zeros((len(centres), 2)), np.zeros(len(centres), np.int64)
         if isinstance(centres, SparseRows):
             return cls(frozen(np.empty((0, 0))), _Csr.of(centres), counts == 0, squares)
         centres = frozen(centres, np.float64)
         _sum_and_count(centres, squares, counts)
         is_sparse = counts <= _MOST_NONZEROS
-        few = SparseRows.of_dense(centres[is_sparse])
-        starts = np.append(0, np.cumsum(counts * is_sparse))
-        sparse = SparseRows(few.values, few.columns, starts, few.n_features)
-        return cls(centres, _Csr.of(sparse), is_sparse, squares)
+        few = _Csr.of(SparseRows.of_dense(centres[is_sparse]))
+        starts = frozen(np.append(0, np.cumsum(counts * is_sparse)), np.int64)
+        return cls(centres, few._replace(starts=starts), is_sparse, squares)
+
+    def costs(self, rows: SparseRows, labels: Array | None = None) -> Array:
+        """Return the rows × centres costs or, as one column, each row's cost at its label."""
+        found = np.empty((len(rows), len(self.is_sparse) if labels is None else 1))
+        _costs(_Csr.of(rows), self, frozen(np.empty(0) if labels is None else labels, "i4"), found)
+        return found
 
 
-def costs(rows: SparseRows, centres: Any, norm: Norm = "squared") -> Array:
+def costs(rows: SparseRows, centres: Array, norm: Norm = "squared") -> Array:
     """Return the rows × centres matrix of squared distances."""
-    terms = _CentreTerms.of(centres)
-    found = np.empty((len(rows), len(terms.is_sparse)))
-    _costs(_Csr.of(rows), terms, frozen(np.empty(0), np.int32), found)
-    return found
+    return _CentreTerms.of(centres).costs(rows)
 
 
-def own_costs(rows: SparseRows, centres: Any, labels: Array, norm: Norm = "squared") -> Array:
+def own_costs(rows: SparseRows, centres: Array, labels: Array, norm: Norm = "squared") -> Array:
     """Return each row's squared distance to the centre that its label names.
 
     `norm` is always "squared" here, because estimators refuse other metrics for sparse rows.
     """
-    found = np.empty((len(rows), 1))
-    _costs(_Csr.of(rows), _CentreTerms.of(centres), frozen(labels, np.int32), found)
-    return found[:, 0]
+    return _CentreTerms.of(centres).costs(rows, labels)[:, 0]
 
 
 @inlined
@@ -192,29 +189,20 @@ def unit_rows(rows: SparseRows) -> SparseRows:
         return rows.with_values(rows.values / rows.for_each_value(np.sqrt(squares)))
 
 
-def _runs(length: int, path: int, turn: int) -> Iterator[tuple[int, int]]:
-    """Yield (length, path) for each range of values that NumPy's pairwise sum adds without halving.
+def _halvings(length: int, turn: int = 2 ** (_LEVELS - 2)) -> Array:
+    """Return each value's path in the tree of halves of NumPy's pairwise sum of `length` values.
 
-    NumPy halves `length` values again and again, until a range has at most 128. A range's path has
-    one bit for each halving, which is set for a right half. The first halving has the highest bit.
-    `path` holds the bits so far, and `turn` is the bit for the next halving.
+    NumPy halves them again and again, until a range has at most 128. A path has one bit for each
+    halving, which is set for a right half. `turn` is the highest, and is for the first halving.
     """
     if length <= _LONGEST_RUN:
-        yield length, path
-        return
+        return np.zeros(length, np.int32)
     half = length // 2 // _LANES * _LANES
-    yield from _runs(half, path, turn // 2)
-    yield from _runs(length - half, path + turn, turn // 2)
+    return np.append(_halvings(half, turn // 2), _halvings(length - half, turn // 2) + turn)
 
 
-@functools.lru_cache(2)
-def _paths(n_features: int) -> Array:
-    """Return each feature's position in the tree of halves of NumPy's pairwise sum of a row.
-
-    The position is a path as `_runs` yields it: one bit for each halving, set for a right half.
-    """
-    lengths, paths = np.array(list(_runs(n_features, 0, 2 ** (_LEVELS - 2)))).T
-    return frozen(np.repeat(paths, lengths), np.int32)
+#: The paths of a row's features. The cache holds whole rows only, and none of their halves.
+_paths = functools.lru_cache(2)(_halvings)
 
 
 def _squares(rows: SparseRows) -> Array:
@@ -337,7 +325,7 @@ class SparseIndex(CentreIndex):
 
     @functools.cached_property
     def _for_dense_rows(self) -> CentreIndex:
-        return _DENSE.centre_index(self._dense_centres(), self.norm)
+        return CpuBackend().centre_index(self._dense_centres(), self.norm)
 
     def _dense_centres(self) -> Array:
         return frozen(dense(self.centres)) if isinstance(self.centres, SparseRows) else self.centres
@@ -345,7 +333,7 @@ class SparseIndex(CentreIndex):
     def costs(self, rows: Array) -> Array:
         if not isinstance(rows, SparseRows):
             return self._for_dense_rows.costs(rows)
-        return costs(rows, self._terms)
+        return self._terms.costs(rows)
 
     def nearest(self, rows: Array) -> Array:
         if not isinstance(rows, SparseRows):
@@ -356,7 +344,7 @@ class SparseIndex(CentreIndex):
         if not isinstance(rows, SparseRows):
             return self._for_dense_rows.nearest_few(rows, count)
         found = self._ranked(rows, count)
-        least = np.column_stack([own_costs(rows, self._terms, own) for own in found.T])
+        least = np.hstack([self._terms.costs(rows, own) for own in found.T])
         return found, np.maximum.accumulate(least, axis=1)  # Near ties may round the other way.
 
     def _ranked(self, rows: SparseRows, count: int) -> Array:
@@ -466,9 +454,6 @@ def _rank(
             _smallest(upper, k, best)
 
 
-_DENSE = CpuBackend()
-
-
 def _either(for_sparse: Callable[..., Any], for_dense: Callable[..., Any]) -> Any:
     """Return a static method that calls `for_sparse` if given sparse rows, or else `for_dense`."""
 
@@ -482,16 +467,14 @@ def _either(for_sparse: Callable[..., Any], for_dense: Callable[..., Any]) -> An
 class SparseBackend(CpuBackend):
     """The CPU backend for sparse input. Its methods accept both sparse and dense rows."""
 
-    costs = _either(costs, _DENSE.costs)
-    own_costs = _either(own_costs, _DENSE.own_costs)
-    describe = _either(describe, _DENSE.describe)
-    move_rows = _either(move_rows, _DENSE.move_rows)
-    sample_sums = _either(sample_sums, _DENSE.sample_sums)
-    unit_rows = _either(unit_rows, _DENSE.unit_rows)
-    all_usable = _either(lambda rows: _DENSE.all_usable(rows.values), _DENSE.all_usable)
-
-    def most_accumulator_bytes_per_row(self, n_clusters: int, n_features: int) -> int:
-        return 0
+    costs = _either(costs, CpuBackend.costs)
+    own_costs = _either(own_costs, CpuBackend.own_costs)
+    describe = _either(describe, CpuBackend.describe)
+    move_rows = _either(move_rows, CpuBackend.move_rows)
+    sample_sums = _either(sample_sums, CpuBackend.sample_sums)
+    unit_rows = _either(unit_rows, CpuBackend.unit_rows)
+    all_usable = _either(lambda rows: CpuBackend.all_usable(rows.values), CpuBackend.all_usable)
+    most_accumulator_bytes_per_row = Backend.most_accumulator_bytes_per_row  # It keeps no bounds.
 
     def centre_index(self, centres: Array, norm: Norm = "squared", **_: int | None) -> CentreIndex:
         return SparseIndex(self, centres, norm)

@@ -36,9 +36,9 @@ from kmeans_dask.backends.cpu.batch import Batch, label_most
 from kmeans_dask.backends.cpu.codebook import CodebookLayout
 from kmeans_dask.backends.cpu.compiler import compiled, inner
 from kmeans_dask.backends.cpu.filters import DOWN, MOST_UNFILTERED, UP, smaller
-from kmeans_dask.backends.cpu.rows import RawRows, some_rows
+from kmeans_dask.backends.cpu.rows import RawRows, aligned, some_rows
 from kmeans_dask.backends.cpu.simd import flagged, replaced
-from kmeans_dask.backends.cpu.tiles import Codebook
+from kmeans_dask.backends.cpu.tiles import WORDS, Codebook
 from kmeans_dask.backends.reference.arrays import Array, ceil_div
 from kmeans_dask.backends.reference.sums import ClusterSums
 
@@ -51,13 +51,15 @@ class RowBounds(NamedTuple):
 
     labels: Array  #: -1 until the first iteration.
     bounds: Array  #: By row: Hamerly's gap, or Yinyang's upper bound.
-    group_bounds: Array = np.empty((0, 0, 0), np.float32)  #: Yinyang's, by batch, group and row.
-    packed: Array = _NO_TABLE  #: The rows as the first iteration packed them, if they are kept.
+    group_bounds: Array  #: Yinyang's lower bounds, by batch, group and row.
+    packed: Array  #: The rows as the first iteration packed them, or empty if they are not kept.
 
 
-class CentreTables(NamedTuple):
-    """What a strategy computes once for a set of centres, and then uses for every chunk."""
+class Plan(NamedTuple):
+    """A strategy, a set of centres, and the tables that it computes from them for all chunks."""
 
+    strategy: int  #: One of this module's constants, such as `HAMERLY`.
+    book: Codebook
     by_centre: Array = _NO_VALUES  #: The loss of Hamerly's gap, or for Yinyang the drift.
     by_group: Array = _NO_VALUES  #: For Yinyang, the largest drift in the group.
     table: Array = _NO_TABLE  #: Elkan's G, by group and centre.
@@ -68,11 +70,9 @@ def choose_strategy(layout: CodebookLayout, bounded: bool) -> int:
 
     `bounded` says whether the rows' distance bounds can be kept for a later call.
     """
-    if layout.is_transposed:
-        return HAMERLY if bounded else EXHAUSTIVE
-    if not bounded:
-        return ELKAN if len(layout.group_means) else EXHAUSTIVE
-    return HAMERLY if layout.n_groups == 1 else YINYANG
+    if bounded:
+        return HAMERLY if layout.is_transposed or layout.n_groups == 1 else YINYANG
+    return ELKAN if len(layout.group_means) and not layout.is_transposed else EXHAUSTIVE
 
 
 def bound_bytes(strategy: int, n_groups: int) -> int:
@@ -81,22 +81,22 @@ def bound_bytes(strategy: int, n_groups: int) -> int:
     return 4 * (1 + n_bounds)
 
 
-def new_row_bounds(strategy: int, n_rows: int, layout: CodebookLayout) -> RowBounds:
-    """Allocate the labels and distance bounds that `strategy` keeps for a chunk of `n_rows` rows.
+def new_row_bounds(plan: Plan, n_rows: int, keeps_rows: bool = False) -> RowBounds:
+    """Allocate the labels and distance bounds that a strategy keeps for a chunk of `n_rows` rows.
 
-    Every label starts as -1.
+    Every label starts as -1. With `keeps_rows`, there is also room for the packed rows.
     """
-    bounds = np.zeros(n_rows, np.float32) if strategy in (HAMERLY, YINYANG) else _NO_VALUES
-    state = RowBounds(np.full(n_rows, -1, np.int32), bounds)
-    if strategy == YINYANG:
-        size = steps.batch_rows(layout.filter.words, layout.n_groups)
-        shape = ceil_div(n_rows, size), layout.n_groups, size
-        state = state._replace(group_bounds=np.zeros(shape, np.float32))
-    return state
+    n_words, n_groups = plan.book.panels.shape[1], plan.book.n_groups
+    size = steps.batch_rows(n_words, n_groups)
+    bounds = np.zeros(n_rows, np.float32) if plan.strategy in (HAMERLY, YINYANG) else _NO_VALUES
+    n_batches = ceil_div(n_rows, size) if plan.strategy == YINYANG else 0
+    group_bounds = np.zeros((n_batches, n_groups, size), np.float32)
+    packed = aligned((n_rows, WORDS + n_words), np.float32) if keeps_rows else _NO_TABLE
+    return RowBounds(np.full(n_rows, -1, np.int32), bounds, group_bounds, packed)
 
 
-def centre_tables(strategy: int, book: Codebook, drift: Array | None = None) -> CentreTables:
-    """Return the tables that `strategy` computes once for a set of centres, to use on every chunk.
+def new_plan(strategy: int, book: Codebook, drift: Array | None = None) -> Plan:
+    """Return the plan for labelling rows by `strategy`, with the tables that it needs.
 
     `drift` is an upper bound on how far each centre has moved since the previous iteration. None
     means that none has moved. Elkan's table takes a search of its own, so `FilteredIndex` computes
@@ -108,34 +108,26 @@ def centre_tables(strategy: int, book: Codebook, drift: Array | None = None) -> 
         ordered, losses = np.sort(drift), np.zeros(len(drift) + 1, np.float32)
         most, next_most = ordered[-1], ordered[-2:][0]
         losses[1:] = (drift + np.where(drift == most, next_most, most)) * UP
-        return CentreTables(by_centre=losses)
+        return Plan(strategy, book, by_centre=losses)
     if strategy == YINYANG:
         group_drift = np.zeros(book.n_groups, np.float32)
         np.maximum.at(group_drift, book.group_of, drift)
-        return CentreTables(drift, group_drift)
-    return CentreTables()
+        return Plan(strategy, book, by_centre=drift, by_group=group_drift)
+    return Plan(strategy, book)
 
 
 @compiled
 def label_rows(
-    strategy: int,
-    book: Codebook,
-    buffers: Batch,
-    rows: RawRows,
-    weights: Array,
-    state: RowBounds,
-    tables: CentreTables,
-    sums: ClusterSums,
+    plan: Plan, buffers: Batch, rows: RawRows, weights: Array, state: RowBounds, sums: ClusterSums
 ) -> None:
     """Label a chunk of rows, and write their labels and distance bounds to `state` in place.
 
-    `strategy` is one of this module's constants, such as `HAMERLY`, and `buffers` is scratch space.
-    Unless `sums` is empty, each row whose label changes is moved to its new cluster's sum. Empty
-    `weights` mean that every row has weight 1.
+    `buffers` is scratch space. Unless `sums` is empty, each row whose label changes is moved to its
+    new cluster's sum. Empty `weights` mean that every row has weight 1.
 
     All strategies share this one compiled function, so that no new shape of data compiles again.
     """
-    size = len(buffers.packed)
+    strategy, book, size = plan.strategy, plan.book, len(buffers.packed)
     for start in range(0, rows.n_rows, size):
         labels, bounds = state.labels[start : start + size], state.bounds[start : start + size]
         lower = state.group_bounds[start // size] if strategy == YINYANG else buffers.lower
@@ -144,9 +136,9 @@ def label_rows(
 
         # Pick the rows whose label is not yet proven.
         if strategy == HAMERLY:
-            n_picked = _pick_by_gap(batch, tables.by_centre, labels, bounds)
+            n_picked = _pick_by_gap(batch, plan.by_centre, labels, bounds)
         elif strategy == YINYANG:
-            n_picked = _pick_by_group_bounds(batch, tables, labels, bounds)
+            n_picked = _pick_by_group_bounds(batch, plan, labels, bounds)
         else:
             n_picked = steps.pick_all(batch)
         count = label_most(book, batch, n_picked, bounds) if book.is_transposed else n_picked
@@ -166,7 +158,7 @@ def label_rows(
                 steps.filter_groups(book, batch, at_home=True)
                 steps.bound_above(book, batch, count)
                 if strategy == ELKAN:
-                    _bound_by_centre_gaps(book, batch, count, tables.table)
+                    _bound_by_centre_gaps(book, batch, count, plan.table)
                 steps.filter_groups(book, batch, at_home=False)
             else:
                 steps.filter_picked(book, batch, range(book.n_groups), count)
@@ -211,19 +203,19 @@ def _store_gaps(book: Codebook, batch: Batch, count: int, gaps: Array) -> None:
 
 
 @inner
-def _pick_by_group_bounds(batch: Batch, drift: CentreTables, labels: Array, upper: Array) -> int:
+def _pick_by_group_bounds(batch: Batch, plan: Plan, labels: Array, upper: Array) -> int:
     """List in `batch.picked` the rows whose label may have changed, and return their count.
 
     `upper` bounds each row's distance to its own centre, and `batch.lower` its distance to the
-    other centres of each group (Yinyang's bounds). Both are first loosened in place by `drift`,
-    which is how far the centres have moved. A row is listed unless all its lower bounds are above
-    its upper bound.
+    other centres of each group (Yinyang's bounds). Both are first loosened in place by the drifts
+    in `plan`, which are how far the centres have moved. A row is listed unless all its lower bounds
+    are above its upper bound.
     """
     least, lower = batch.first, batch.lower
     for i in range(len(labels)):
-        least[i], batch.second[i] = np.inf, drift.by_centre[np.uint32(max(labels[i], 0))]
+        least[i], batch.second[i] = np.inf, plan.by_centre[np.uint32(max(labels[i], 0))]
     for group in range(len(lower)):
-        bounds, moved = lower[group], drift.by_group[group]
+        bounds, moved = lower[group], plan.by_group[group]
         for i in range(len(labels)):
             bound = (bounds[i] - moved) * DOWN
             bounds[i], least[i] = bound, smaller(least[i], bound)
@@ -241,8 +233,7 @@ def _start_at_label(book: Codebook, batch: Batch, count: int, labels: Array, upp
     row's entry of `upper`, a bound on the distance to its centre, goes to `batch.upper`. All other
     rows are marked `NOT_PICKED`.
     """
-    for i in range(len(labels)):
-        batch.home[i] = steps.NOT_PICKED
+    batch.home[: len(labels)] = steps.NOT_PICKED
     for i in batch.picked[:count]:
         batch.home[i] = book.group_of[np.uint32(max(labels[i], 0))]
         batch.upper[i] = upper[i] if labels[i] >= 0 else np.inf

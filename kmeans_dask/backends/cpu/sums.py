@@ -189,8 +189,7 @@ def _best_candidates(
     `totals` is scratch space.
     """
     for turn in range(len(chosen)):
-        for column in range(len(totals)):
-            totals[column] = 0
+        totals[:] = 0
         for i in range(len(costs)):
             cap, weight = least[i], weights[i]
             for column in range(len(totals)):
@@ -291,9 +290,7 @@ def _rows_per_line(n_features: int) -> int:
 
     It is 1 for rows with at least `_LEAST_WIDTH` features.
     """
-    if n_features >= _LEAST_WIDTH:
-        return 1
-    whole_vectors = LANES // math.gcd(n_features, LANES)
+    whole_vectors = LANES // math.gcd(n_features, LANES) if n_features < _LEAST_WIDTH else 1
     return whole_vectors * ceil_div(_LEAST_WIDTH, whole_vectors * n_features)
 
 

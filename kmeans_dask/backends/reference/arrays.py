@@ -22,10 +22,8 @@ MOST_FEATURES = 2**20
 @functools.cache
 def working_dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
     """Return the narrowest of uint8, float32 and float64 that holds a stored type's values."""
-    for dtype in (np.uint8, np.float32):
-        if np.can_cast(stored, dtype):
-            return np.dtype(dtype)
-    return np.dtype(np.float64)
+    narrow = [dtype for dtype in (np.uint8, np.float32) if np.can_cast(stored, dtype)]
+    return np.dtype(narrow[0] if narrow else np.float64)
 
 
 def frozen(values: Array, dtype: Any = None) -> Array:

@@ -4,7 +4,6 @@ Every faster implementation is tested against these functions. They avoid BLAS a
 `log`, which choose their code by the CPU, so that workers with different CPUs get the same bits.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, Literal
@@ -139,10 +138,7 @@ def decay(values: Array) -> Array:
     values = np.fmin(values, LARGEST_EXPONENT)
     halvings = np.floor(values * (1 / math.log(2)) + 0.5)
     rest = (halvings * LN2_HIGH - values) + halvings * LN2_LOW
-    total = np.zeros(values.shape)
-    for coefficient in TAYLOR:
-        total = total * rest + coefficient
-    return np.ldexp(total, -halvings.astype(int))
+    return np.ldexp(np.polyval(TAYLOR, rest), -halvings.astype(int))
 
 
 def signed_log(values: Array) -> Array:
@@ -151,9 +147,8 @@ def signed_log(values: Array) -> Array:
     whole = 1 + size
     exponent = np.frexp(whole * math.sqrt(0.5))[1]
     fraction = np.ldexp(whole, -exponent)  # Between √½ and √2.
-    s, total = (fraction - 1) / (fraction + 1), np.zeros(values.shape)
-    for coefficient in ATANH:
-        total = total * (s * s) + coefficient
+    s = (fraction - 1) / (fraction + 1)
+    total = np.polyval(ATANH, s * s)
     lost = (size - (whole - 1)) / whole  # The correction for the rounding of 1 + |x|.
     return np.copysign(exponent * LN2_HIGH + (2 * s * total + (exponent * LN2_LOW + lost)), values)
 
@@ -224,9 +219,8 @@ def blend(indices: Array, weights: Array, vectors: Array) -> Array:
     landmarks, and `weights[i]` their weights. The result is rounded to multiples of 2⁻³⁰, and a sum
     of zero stays zero.
     """
-    mix = np.zeros((len(indices), vectors.shape[1]))
-    for neighbour in range(indices.shape[1]):
-        mix += weights[:, neighbour, None] * vectors[indices[:, neighbour]]
+    terms = (weights[:, n, None] * vectors[indices[:, n]] for n in range(indices.shape[1]))
+    mix = sum(terms, np.zeros((len(indices), vectors.shape[1])))
     lengths = np.sqrt(_row_totals(mix * mix))
     with np.errstate(invalid="ignore", divide="ignore"):
         return np.where(lengths > 0, np.rint(mix / lengths / GRID) * GRID, mix)
@@ -234,4 +228,4 @@ def blend(indices: Array, weights: Array, vectors: Array) -> Array:
 
 def _row_totals(values: Array) -> Array:
     """Return each row's sum, added from left to right, as a column."""
-    return functools.reduce(np.add, values.T)[:, None]
+    return np.cumsum(values, axis=1)[:, -1:]

@@ -44,20 +44,12 @@ class MoveHeaps(NamedTuple):
     def empty(cls, k: int, capacity: int) -> "MoveHeaps":
         """Allocate heaps for `k` clusters, with room for `capacity` entries in all.
 
-        The arrays are uninitialised, so `_heap_clear` must run before they are used.
+        The arrays are uninitialised, so `solve_flow` clears the heaps before it uses them.
         """
         table_size = 2 << min(k * k, capacity).bit_length()
         options, child, sibling = np.empty((3, capacity), np.int32)
         by_move = np.empty(capacity), options, child, sibling, np.zeros(1, np.int64)
         return cls._make((*by_move, *np.empty((4, table_size), np.int32), np.empty(k, np.int32)))
-
-
-def _heap_clear(moves: MoveHeaps) -> None:
-    moves.n_added[0] = 0
-    for pair in range(len(moves.homes)):
-        moves.homes[pair] = -1
-    for home in range(len(moves.first_pair)):
-        moves.first_pair[home] = -1
 
 
 def _heap_add(moves: MoveHeaps, home: int, target: int, option: int, key: float) -> None:
@@ -172,7 +164,7 @@ def solve_flow(problem: FlowProblem) -> bool:
     for source in range(k + 1):
         while problem.excess[source] > 0:
             if heaps.n_added[0] + k * m > len(heaps.keys):
-                _heap_clear(heaps)
+                heaps.n_added[0], heaps.homes[:], heaps.first_pair[:] = 0, -1, -1  # Clear them.
                 for row in range(n_rows):
                     _add_moves(problem, row)
             end = _shortest_path(problem, source)
@@ -204,8 +196,7 @@ def _shortest_path(problem: FlowProblem, source: int) -> int:
     """
     distances, reached, duals = problem.distances, problem.reached, problem.duals
     flow, sink = problem.flow, len(problem.flow)
-    for other in range(sink + 1):
-        distances[other], reached[other] = np.inf, False
+    distances[:], reached[:] = np.inf, False
     node, distances[source] = source, 0.0
     while node >= 0 and problem.excess[node] >= 0:
         reached[node] = True
@@ -215,10 +206,8 @@ def _shortest_path(problem: FlowProblem, source: int) -> int:
         for other in range(sink + 1):
             if reached[other]:
                 continue
-            if node == sink:
-                is_open = flow[other] > problem.least[other]
-            else:
-                is_open = other == sink and flow[node] < problem.most[node]
+            can_drain = other == sink and flow[node] < problem.most[node]
+            is_open = flow[other] > problem.least[other] if node == sink else can_drain
             distance = distances[node] + (duals[other] - duals[node])
             if is_open and distance <= distances[other]:
                 distances[other] = distance
@@ -283,6 +272,5 @@ def _augment(problem: FlowProblem, source: int, end: int) -> None:
         node = before
 
 
-_HEAP_FUNCTIONS = (_heap_clear, _heap_add, _heap_drop_cheapest, _meld)
 #: The functions that a backend must compile together with `solve_flow`.
-CALLEES = (*_HEAP_FUNCTIONS, _add_moves, _shortest_path, _relax_moves, _augment)
+CALLEES = _heap_add, _heap_drop_cheapest, _meld, _add_moves, _shortest_path, _relax_moves, _augment

@@ -126,12 +126,12 @@ class ChunkCache:
         A chunk that is unreadable, or whose checksum has changed, is marked as damaged. The size of
         a good one is added to `reads["bytes_read_from_spill"]`.
         """
-        if values := self.disk.get(number, self._reader.dataset.rows.n_features):
-            with contextlib.suppress(DataError):
-                chunk = self._reader.decode(self._ranges[number], values)
-                if self._reader.checksum(chunk) == self.checksums[number]:
-                    reads["bytes_read_from_spill"] += sum(a.nbytes for a in values.values())
-                    return chunk
+        with contextlib.suppress(OSError, DataError):
+            values = self.disk.get(number, self._reader.dataset.rows.n_features)
+            chunk = self._reader.decode(self._ranges[number], values)
+            if self._reader.checksum(chunk) == self.checksums[number]:
+                reads["bytes_read_from_spill"] += sum(a.nbytes for a in values.values())
+                return chunk
         self.disk.intact.discard(number)
         return None
 

@@ -4,7 +4,6 @@ A block is what is read from the input at once. A chunk is a range of a block's 
 million values, that has been decoded and checked and is ready for a backend.
 """
 
-import collections
 import functools
 import hashlib
 import itertools
@@ -95,10 +94,10 @@ class Chunk:
     @property
     def indices(self) -> Array:
         """The index of each row in the whole input."""
-        _, region, start, stop = self.row_range
-        if self.kept is None and len(region) == 1:  # This saves a pass in every random draw.
-            return np.arange(region[0].start + start, region[0].start + stop)
-        return row_indices(self.source.shape, region, self.positions)
+        if self.kept is None and len(self.row_range.region) == 1:
+            # This saves a pass in every random draw.
+            return np.arange(self.row_range.in_table.start, self.row_range.in_table.stop)
+        return row_indices(self.source.shape, self.row_range.region, self.positions)
 
     def _positions_at(self, which: Any) -> Array:
         """Return `self.positions[which]`, without listing all positions if `which` lists a few."""
@@ -199,16 +198,12 @@ def split_encoding(transforms: Transforms) -> tuple[Transforms, Transforms]:
 
 def apply_transforms(transforms: Transforms, rows: Array, backend: Backend) -> Array:
     """Return the rows after each of the transforms in turn. The result is not checked for NaN."""
-    for transform in transforms:
-        rows = transform.apply(rows, backend)
-    return rows
+    return functools.reduce(lambda rows, step: step.apply(rows, backend), transforms, rows)
 
 
 def width_after(transforms: Transforms, n_features: int) -> int:
     """Return the number of columns that rows with `n_features` have after the transforms."""
-    for transform in transforms:
-        n_features = transform.width(n_features)
-    return n_features
+    return functools.reduce(lambda width, step: step.width(width), transforms, n_features)
 
 
 @dataclass(frozen=True)
@@ -242,9 +237,9 @@ class Reader:
             return
         with thread_pool(ahead) as pool:
             futures = (pool.submit(read, *request) for request in requests)
-            pending = collections.deque(itertools.islice(futures, ahead))
+            pending = list(itertools.islice(futures, ahead))
             while pending:
-                block = pending.popleft().result()
+                block = pending.pop(0).result()
                 pending.extend(itertools.islice(futures, 1))
                 yield block
 
@@ -275,7 +270,13 @@ class Reader:
         reference = values["reference"].reshape(-1) if "reference" in values else None
         chunk = Chunk(sources["rows"], row_range, frozen(values["rows"]), weights, reference)
         if not self.backend.all_usable(chunk.rows):
-            chunk = self._skip_or_refuse(chunk, self._values_to_check(chunk), chunk.source)
+            to_check = chunk.rows
+            if self.dataset.keep_gaps:  # Missing values that will be imputed are checked as zeros.
+                imputed = np.isnan(chunk.rows)
+                if self.dataset.skip_missing or chunk.source.masked:  # An empty row is skipped.
+                    imputed &= ~imputed.all(axis=1, keepdims=True)
+                to_check = np.where(imputed, 0, chunk.rows)
+            chunk = self._skip_or_refuse(chunk, to_check, chunk.source)
         if len(chunk.weights) and not self.backend.all_usable(chunk.weights):
             chunk = self._skip_or_refuse(chunk, chunk.weights[:, None], sources["weights"])
         if len(chunk.weights) and chunk.weights.min() < 0:
@@ -285,18 +286,6 @@ class Reader:
                 f"at {chunk.source.locate(chunk.indices[row])}. Weights must be zero or more."
             )
         return chunk
-
-    def _values_to_check(self, chunk: Chunk) -> Array:
-        """Return the chunk's rows, with zero in place of each missing value that will be imputed.
-
-        If rows may be skipped, a row without any value is skipped and not imputed.
-        """
-        if not self.dataset.keep_gaps:
-            return chunk.rows
-        imputed = np.isnan(chunk.rows)
-        if self.dataset.skip_missing or chunk.source.masked:
-            imputed &= ~imputed.all(axis=1, keepdims=True)
-        return np.where(imputed, 0, chunk.rows)
 
     def _skip_or_refuse(self, chunk: Chunk, values: Array, source: Source) -> Chunk:
         """Return the chunk without the rows that have NaN in `values`, if skipping is allowed.

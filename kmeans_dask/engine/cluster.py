@@ -7,7 +7,6 @@ Results use delta encoding where a reduction allows it: a worker keeps its last 
 only the change from that. If a worker has lost its last result, the scan is repeated in full.
 """
 
-import concurrent.futures
 import contextlib
 import functools
 import heapq
@@ -18,7 +17,7 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -138,8 +137,6 @@ class WorkerPartitions:
         base = self._delta_bases.pop(scan.delta_key or "", None)
         if scan.base_number not in (None, base and base.scan_number):
             return None
-        if scan.cache_policy.may_spill:  # Only the task's own thread knows the worker's folder.
-            self._partitions[0].spill_folder.prepare()
         if len(self._partitions) > 1 and worker.state.nthreads > 1:
             unstarted = ThreadPoolExecutor(worker.state.nthreads, "kmeans-dask")
             self._pool = _pools.setdefault(worker.address, unstarted)
@@ -177,8 +174,7 @@ class Placement:
         """Return the numbers of each worker's partitions, by the worker's address.
 
         `threads` maps each worker's address to its number of threads. If it differs from the last
-        call's, the partitions are balanced again. Until they are, each call returns the same
-        object.
+        call's, the partitions are balanced again.
         """
         if threads != self._threads:
             self._threads = threads
@@ -297,7 +293,6 @@ class ClusterExecutor(Executor):
             if isinstance(source, StoredSource):
                 self.check(source.probe, f"cannot read {source.name}")
         self._placement = Placement([partition.n_rows for partition in self.partitions])
-        self._assignment: Assignment = {}
         self._placed: _Placed = {}
         self._delta_bases: dict[str, _DeltaBase] = {}
         self._n_unfinished = 0
@@ -361,14 +356,13 @@ class ClusterExecutor(Executor):
         """
         with self._lock:
             # Partitions that stay on their worker must stay alive until their new futures exist.
-            outgoing, placed = self._placed, self._place()
+            _outgoing, placed = self._placed, self._place()
             scan.drop_unused(self._delta_bases)
             placement, base = self._placement, self._delta_bases.pop(scan.delta_key or "", None)
         # A worker that has just joined may have changed the memory plan.
         policy, earlier = self.cache_policy(scan.transforms), base.scan_number if base else None
         scan = replace(scan, cache_policy=policy, number=uuid.uuid4().int, base_number=earlier)
         result = self._send(scan, placed, with_inputs)
-        del outgoing
         if result is None:
             # A worker lost its delta base. The client's was removed above, so the retry is in full.
             return self._try_scan(scan, with_inputs) if base and with_inputs else None
@@ -405,8 +399,7 @@ class ClusterExecutor(Executor):
         except BaseException:
             release_all(futures)  # This also ends a fetch that is still waiting.
             raise
-        with self._lock:
-            self._finished += futures
+        self._finished.extend(futures)
         return merge_results(payload, *results)
 
     def _place(self) -> _Placed:
@@ -414,17 +407,16 @@ class ClusterExecutor(Executor):
         if (ready := self._workers.ready()) != self._ready:
             self._adapt_to(ready)
         if self._workers.silent - self._silent:  # Dask would wait for what that worker holds.
-            self._assignment, self._placed = {}, {}
+            self._placed = {}
             self._submit_inputs()
         self._silent = self._workers.silent
-        assignment = self._placement.assign(self._usable)
-        if assignment is not self._assignment:
-            locations = list(assignment.items())
-            if self._inputs.blocks:
-                locations = [(worker, (number,)) for worker, own in locations for number in own]
+        locations = list(self._placement.assign(self._usable).items())
+        if self._inputs.blocks:
+            locations = [(worker, (number,)) for worker, own in locations for number in own]
+        if locations != list(self._placed):
             with self._workers.connected():
                 placed = {at: self._placed.get(at) or self._deliver(*at) for at in locations}
-            self._assignment, self._placed, self._delta_bases = assignment, placed, {}
+            self._placed, self._delta_bases = placed, {}
         return self._placed
 
     def _adapt_to(self, ready: dict[str, int]) -> None:
@@ -437,10 +429,9 @@ class ClusterExecutor(Executor):
         self._replan(self._plan_for(usable))
         self.resources = self._workers.resources(usable)
         self._ready, self._usable = ready, usable
-        if self._inputs.blocks or len(self.partitions) >= 2 * self.resources.threads:
-            return
+        are_few = not self._inputs.blocks and len(self.partitions) < 2 * self.resources.threads
         # New partitions start with empty caches, so they pay off only if there are many more.
-        if len(partitions := self._new_partitions()) >= 2 * len(self.partitions):
+        if are_few and len(partitions := self._new_partitions()) >= 2 * len(self.partitions):
             self.partitions, self._placed = partitions, {}
             self._placement = Placement([partition.n_rows for partition in partitions])
 
@@ -488,7 +479,7 @@ class ClusterExecutor(Executor):
         silent = workers.silent
         began = last_busy = time.monotonic()
         fetching = workers.begin(self._client.gather, futures)
-        while not concurrent.futures.wait([fetching], POLL_SECONDS).done:
+        while not wait([fetching], POLL_SECONDS).done:
             with self._lock:
                 before, present = present, set(workers.present())
                 if not workers.are_idle():
@@ -530,5 +521,4 @@ class ClusterExecutor(Executor):
         self._workers.demand.release()
         held_inputs = [] if self._streams_inputs else list(self._inputs_of.values())
         release_all([*self._finished, *self._placed.values(), *held_inputs])
-        self._finished, self._placed, self._inputs_of = [], {}, {}
-        self._assignment, self._delta_bases = {}, {}
+        self._finished, self._placed, self._inputs_of, self._delta_bases = [], {}, {}, {}

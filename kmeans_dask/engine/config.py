@@ -2,7 +2,7 @@
 
 The library's settings are the keys `kmeans-dask.*` in Dask's configuration. The threads, memory
 and scheduler to use also depend on where a call is made: in an ordinary process, inside a task on a
-Dask worker, or in a forked child.
+Dask worker, or in a forked child. A `WorkerLocal` is an object with one copy in each process.
 """
 
 import contextlib
@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-import dask
 import dask.threaded
 from dask.base import get_scheduler
 from dask.system import CPU_COUNT
@@ -111,8 +110,7 @@ def usable_client() -> Any:
 
     A task must not wait for the cluster, because it holds a thread that the other tasks may need.
     """
-    client = _client()
-    return None if client is None or client in _inherited_clients else client
+    return None if (client := _client()) in _inherited_clients else client
 
 
 def local_scheduler() -> Callable[..., Any] | None:

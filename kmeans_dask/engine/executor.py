@@ -25,11 +25,10 @@ from dask.task_spec import Task
 from kmeans_dask import events, progress, settings
 from kmeans_dask.backends.interface import Backend
 from kmeans_dask.backends.reference.arrays import ceil_div, working_dtype
-from kmeans_dask.engine import config, memory, reductions, spill
-from kmeans_dask.engine.cache import CacheMissError, ChunkCache
+from kmeans_dask.engine import cache, config, memory, reductions, spill
 from kmeans_dask.engine.chunks import Blocks, Reader, RowRange, Transforms, row_ranges, width_after
 from kmeans_dask.engine.memory import CachePolicy, MemoryEstimate, MemoryPlan, Reservation, Workload
-from kmeans_dask.engine.reductions import Accumulator, Query, Result, Scan, ScanResult, Traffic
+from kmeans_dask.engine.reductions import Query, Result, Scan, ScanResult, Traffic
 from kmeans_dask.io.dataset import Dataset
 from kmeans_dask.io.resources import return_freed_memory
 from kmeans_dask.io.source import BlockSizes, RowSizes, SuppliedSource, regions
@@ -64,7 +63,7 @@ class Partition(config.WorkerLocal):
         self.ranges = ranges
         self.n_rows = sum(row_range.n_rows for row_range in ranges)
         self.spill_folder = spill_folder
-        self.cache = ChunkCache(reader, ranges, spill_folder)
+        self.cache = cache.ChunkCache(reader, ranges, spill_folder)
         self._states: dict[str, Any] = {}
         self._state_reservations = weakref.WeakValueDictionary[int, Reservation]()
         super().__init__(spill_folder.executor_id, name, reader, ranges, spill_folder)
@@ -80,24 +79,22 @@ class Partition(config.WorkerLocal):
         scan.drop_unused(self._states)
         reserve = functools.partial(self._reserve_state, scan.cache_policy)
         workspace = reductions.Workspace(self.reader.backend, self.n_rows, reserve, self._states)
-        if scan.cache_policy.may_spill:
-            self.spill_folder.prepare()
         accumulators = [query.reduction.start(workspace) for query in scan.queries]
-        by_depth: dict[int, list[Accumulator[Any]]] = {}
-        for query, accumulator in zip(scan.queries, accumulators, strict=True):
-            if accumulator.needs_rows:
-                by_depth.setdefault(len(query.transforms), []).append(accumulator)
+        pairs = zip(scan.queries, accumulators, strict=True)
+        # Each accumulator that takes chunks, with the number of transforms that they need first.
+        takers = [(len(query.transforms), own) for query, own in pairs if own.needs_rows]
         reads: collections.Counter[str] = collections.Counter()
         try:
-            for lineage in self.cache.chunks(scan, inputs, reads) if by_depth else ():
+            for lineage in self.cache.chunks(scan, inputs, reads) if takers else ():
                 workspace.lineage, depth = lineage, max(lineage)
-                for accumulator in by_depth.get(depth, ()):
-                    accumulator.add(lineage[depth])
+                for wanted_depth, accumulator in takers:
+                    if wanted_depth == depth:
+                        accumulator.add(lineage[depth])
                 workspace.shared.clear()
                 if depth == len(scan.transforms):
                     scan.task.advance(len(lineage[depth].rows))
                 workspace.lineage = lineage = {}  # Free this chunk before the next one is read.
-        except CacheMissError:
+        except cache.CacheMissError:
             return None
         partials = [accumulator.result() for accumulator in accumulators]
         checksums = {self.name: sum(dict(self.cache.checksums).values())}
@@ -190,17 +187,15 @@ class InputBlocks(NamedTuple):
         name, tasks = f"kmeans-input-{uuid.uuid4().hex}", Graph()
         for i, partition in enumerate(partitions):
             numbers = range(partition.ranges[0].block, partition.ranges[-1].block + 1)
-            keys = [(number, role) for role in self.blocks for number in numbers]
-            values = (self.blocks[role][number] for number, role in keys)
-            tasks[name, i] = Task((name, i), _collect_blocks, keys, *values)
+            values = (blocks[number] for number in numbers for blocks in self.blocks.values())
+            tasks[name, i] = Task((name, i), _collect_blocks, numbers, list(self.blocks), *values)
         return tasks
 
 
-def _collect_blocks(keys: list[tuple[int, str]], *values: Any) -> Blocks:
-    blocks: Blocks = {}
-    for (number, role), value in zip(keys, values, strict=True):
-        blocks.setdefault(number, {})[role] = value
-    return blocks
+def _collect_blocks(numbers: range, roles: list[str], *values: Any) -> Blocks:
+    """Return the blocks of these numbers. `values` has each block's array for each role in turn."""
+    arrays = iter(values)
+    return {number: {role: next(arrays) for role in roles} for number in numbers if roles}
 
 
 def run_partitions(
@@ -211,6 +206,8 @@ def run_partitions(
     `inputs` has the argument of `Partition.run` for each partition. Each thread merges as it
     finishes, so that no single thread has all the results to merge.
     """
+    if scan.cache_policy.may_spill:  # Only a task's own thread knows its worker's folder.
+        partitions[0].spill_folder.prepare()
     finished: collections.deque[ScanResult | None] = collections.deque()
 
     def run_and_merge(partition: Partition, blocks: Blocks | None) -> None:
@@ -483,9 +480,9 @@ class Executor(ABC):
     def cache_policy(self, transforms: Transforms) -> CachePolicy:
         """Return what the caches keep during a scan of the rows after these transforms."""
         row_bytes = self.workload(transforms).row_bytes if transforms else None
-        cache, processes, plan = self.memory.cache, self.resources.processes, self.scan_plan
+        room, processes, plan = self.memory.cache, self.resources.processes, self.scan_plan
         is_held, keep_raw = self._input_in_memory, plan.keep_inputs
-        policy = memory.plan_cache(self.dataset, cache, processes, is_held, row_bytes, keep_raw)
+        policy = memory.plan_cache(self.dataset, room, processes, is_held, row_bytes, keep_raw)
         will_be_used = plan.rescans and self.keeps_partitions
         is_quicker = not is_held and not self.dataset.rows.lies_ready
         may_spill = self._spill_folder.settings.is_allowed and will_be_used and is_quicker
@@ -509,12 +506,11 @@ class ThreadExecutor(Executor):
             get = on_pool if threads > 1 else dask.local.get_sync
         self._get = get
         tasks = self._inputs.tasks(self.partitions)
-        #: Each partition's input blocks. If those are streamed, the task that collects them.
-        self._partition_inputs = list(tasks.values())
-        if not self._inputs.graph:
-            self._partition_inputs = [task() for task in tasks.values()]
-        elif not self._streams_inputs:
+        if self._inputs.graph and not self._streams_inputs:
+            #: Each partition's input blocks. If those are streamed, the task that collects them.
             self._partition_inputs = list(get(self._inputs.graph | tasks, list(tasks)))
+        else:
+            self._partition_inputs = [t if self._streams_inputs else t() for t in tasks.values()]
 
     def _execute(self, scan: Scan, with_inputs: bool) -> ScanResult | None:
         inputs = self._partition_inputs if with_inputs else itertools.repeat(None)

@@ -1,4 +1,4 @@
-"""`Points`, the one open handle on an input, and the functions that make one."""
+"""`Points`, the one open handle on an input, the functions that make one, and `ingest`."""
 
 import contextlib
 import datetime
@@ -20,10 +20,9 @@ from kmeans_dask.engine.memory import MemoryPlan, Workload, plan_memory
 from kmeans_dask.engine.reductions import Query, Reduction, Result, Traffic
 from kmeans_dask.errors import SettingError
 from kmeans_dask.events import Listener
-from kmeans_dask.io.atomic import prove_writable
+from kmeans_dask.io import atomic, formats
 from kmeans_dask.io.dataset import Dataset, auto_chunk_rows
 from kmeans_dask.io.filesystems import Location, absolute, filesystem
-from kmeans_dask.io.formats import condition_of, format_of, manifest_of, paths_in
 from kmeans_dask.io.formats.in_memory import MemorySource
 from kmeans_dask.io.formats.tables import warn_of_dialect
 from kmeans_dask.io.manifest import Manifest
@@ -252,7 +251,7 @@ class Points:
             If the cluster has no running workers, or cannot be reached.
         """
         with self:
-            probe = functools.partial(prove_writable, output)
+            probe = functools.partial(atomic.prove_writable, output)
             self.executor.check(probe, f"cannot write to {output}")
 
     # The members below are for the library's own code, which uses them inside a `with` block.
@@ -302,8 +301,7 @@ class Points:
 
     def _with_transforms(self, transforms: Transforms) -> Self:
         derived = object.__new__(type(self))
-        vars(derived).update(vars(self))
-        derived.transforms = transforms
+        vars(derived).update(vars(self), transforms=transforms)
         derived.n_features = width_after(transforms, self.source.n_features)
         return derived
 
@@ -566,27 +564,22 @@ def ingest(
     """
     from kmeans_dask.io.tables.ingest import write_store  # It loads Zarr and Arrow.
 
-    patterns = paths_in(tables)
+    patterns = formats.paths_in(tables)
     if not patterns or (limit is not None and limit < 1):
         raise SettingError("There is nothing to convert. Give a table, and a limit of 1 or more.")
     special = {"weights": weights, "reference": reference}
-    options = ReadOptions.of(
-        columns,
-        id_column=id_column,
-        named={role: name for role, name in special.items() if name is not None},
-        null_values=null_values,
-        listener=listener,
-        map_on_workers=map if limit else on_workers,
-        **dialect,
-    )
-    manifests, condition = [], condition_of(where, date)
+    named = {role: name for role, name in special.items() if name is not None}
+    given = dialect | {"id_column": id_column, "null_values": null_values, "listener": listener}
+    run_tasks = map if limit else on_workers
+    options = ReadOptions.of(columns, named=named, map_on_workers=run_tasks, **given)
+    manifests, condition = [], formats.condition_of(where, date)
     # A shell passes each file of a glob as an argument, so neighbours of one format are one table.
     listed = [(pattern, _manifest_of_table(pattern, format, version)) for pattern in patterns]
     groups = itertools.groupby(listed, lambda own: own[1] if own[1].snapshot else own[1].format)
     for _, group in groups:
         paths, (manifest, *others) = zip(*group, strict=True)
         if others or condition:
-            manifest = manifest_of(paths, manifest.format, version, condition)
+            manifest = formats.manifest_of(paths, manifest.format, version, condition)
         manifests.append(manifest)
     if all(manifest.format != "csv" for manifest in manifests):
         warn_of_dialect(options)
@@ -600,9 +593,9 @@ def _manifest_of_table(pattern: Location, format: str | None, version: int | Non
     taken to be CSV. `version` selects a Delta version or an Iceberg snapshot.
     """
     fs, path = filesystem(pattern)
-    if not format_of(pattern, format, may_list=False).is_table and fs.isfile(path):
+    if not formats.format_of(pattern, format, may_list=False).is_table and fs.isfile(path):
         format = format or "csv"
-    manifest = manifest_of(pattern, format, version)
-    if not format_of(manifest).is_table:
+    manifest = formats.manifest_of(pattern, format, version)
+    if not formats.format_of(manifest).is_table:
         raise SettingError(f"ingest converts tables, and {pattern} is {manifest.format}.")
     return manifest

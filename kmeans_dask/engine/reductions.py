@@ -262,15 +262,12 @@ class Scan:
 
     def _merge_two(self, a: ScanResult, b: ScanResult) -> ScanResult:
         pairs = zip(self.queries, a.partials, b.partials, strict=True)
-        return ScanResult(
-            [query.reduction.merge(x, y) for query, x, y in pairs],
-            a.checksums | b.checksums,
-            Traffic(*map(operator.add, a.traffic, b.traffic)),
-            a.all_rows_cached and b.all_rows_cached,
-            a.warning or b.warning,
-            a.worker_seconds | b.worker_seconds,
-            a.is_delta_base and b.is_delta_base,
-        )
+        partials = [query.reduction.merge(x, y) for query, x, y in pairs]
+        checksums, seconds = a.checksums | b.checksums, a.worker_seconds | b.worker_seconds
+        traffic, warning = Traffic(*map(operator.add, a.traffic, b.traffic)), a.warning or b.warning
+        is_cached = a.all_rows_cached and b.all_rows_cached
+        is_delta_base = a.is_delta_base and b.is_delta_base
+        return ScanResult(partials, checksums, traffic, is_cached, warning, seconds, is_delta_base)
 
 
 class ScanPlan:
@@ -323,5 +320,4 @@ class ScanPlan:
         used_up = {query.key for query in wanted if not query.reduction.reusable}
         with self._lock:
             self._remembered |= {key: r for key, r in results.items() if key not in used_up}
-            for key in list(self._remembered)[:-_MOST_REMEMBERED]:
-                del self._remembered[key]
+            self._remembered = dict(list(self._remembered.items())[-_MOST_REMEMBERED:])

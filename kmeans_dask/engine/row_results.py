@@ -108,10 +108,9 @@ class RowValues(ChunkReduction[list[_Piece], Array]):
     def __init__(self, points: Points, result: PerRow) -> None:
         self._result = result
         self._in_place = points.executor.shares_memory
+        self._out = np.empty((points.n_rows, *result.shape), result.dtype)
         if points.dataset.may_skip_rows:
-            self._out = result.all_skipped(points.n_rows)
-        else:
-            self._out = np.empty((points.n_rows, *result.shape), result.dtype)
+            self._out.fill(result.fill_value)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_out": None}
@@ -181,8 +180,7 @@ def _lazy_arrays(points: Points, transforms: Transforms, results: tuple[PerRow, 
         keys = itertools.product([own_name], *(range(len(side)) for side in chunks))
         pick = operator.itemgetter(number)
         picks = {key: Task(key, pick, TaskRef((name, i))) for i, key in enumerate(keys)}
-        meta = np.empty((0,) * len(chunks), result.dtype)
-        array = da.Array(graph | picks, own_name, chunks, meta=meta)
+        array = da.Array(graph | picks, own_name, chunks, dtype=np.dtype(result.dtype))
         callers_blocks = None if result.shape else points.source.own_blocks()
         arrays.append(array.rechunk((callers_blocks,)) if callers_blocks else array)
     return arrays

@@ -15,9 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
-from kmeans_dask.engine import config
-from kmeans_dask.engine.chunks import Chunk
-from kmeans_dask.engine.memory import MemoryEstimate, Workload
+from kmeans_dask.engine import chunks, config, memory
 from kmeans_dask.engine.reductions import Accumulator, Reduction, Workspace
 from kmeans_dask.errors import DataError, SettingError
 from kmeans_dask.io.atomic import scratch_name
@@ -44,8 +42,8 @@ def run_bytes(n_bytes: int, limit: int, threads: int, folder: str) -> int:
     return min(max(min(fitting, enough), _LEAST_RUN_BYTES), _MOST_RUN_BYTES)
 
 
-def _checksum(data: Array) -> int:
-    return config.current_backend().checksum(data)
+def _checksum(data: bytes | Array) -> int:
+    return config.current_backend().checksum(np.frombuffer(data, np.uint8))
 
 
 class RunSegment(NamedTuple):
@@ -67,12 +65,11 @@ class RunSegment(NamedTuple):
     def read(self) -> Array:
         """Return the records, or raise `DataError` if the file was lost or damaged."""
         (fs, path), size = filesystem(self.path), self.record.itemsize
-        data = b""
         with contextlib.suppress(FileNotFoundError):
             data = fs.cat_file(path, start=self.start * size, end=self.stop * size)
-        if len(data) != self.n_bytes or _checksum(np.frombuffer(data, np.uint8)) != self.checksum:
-            raise DataError(f"The scratch file {self.path} was lost or damaged. Try again.")
-        return np.frombuffer(data, self.record)
+            if len(data) == self.n_bytes and _checksum(data) == self.checksum:
+                return np.frombuffer(data, self.record)
+        raise DataError(f"The scratch file {self.path} was lost or damaged. Try again.")
 
 
 class RunFile(NamedTuple):
@@ -102,8 +99,7 @@ def bucket_segments(bucket: int, runs: list[RunFile]) -> list[RunSegment]:
 
 def joined(records: list[Array]) -> Array:
     """Concatenate records as plain bytes, which is many times quicker than field by field."""
-    kind = records[0].dtype
-    return np.concatenate([own.view(np.uint8) for own in records]).view(kind)
+    return np.concatenate([own.view(np.uint8) for own in records]).view(records[0].dtype)
 
 
 def write_run(records: Array, buckets: Array, n_buckets: int, folder: str) -> RunFile:
@@ -156,7 +152,7 @@ class Regroup(Reduction[list[RunFile], list[RunFile]]):
     """
 
     #: Returns a chunk's records, each with its `group`. A row may go to several groups.
-    records_of: Callable[[Chunk, Workspace], Array]
+    records_of: Callable[[chunks.Chunk, Workspace], Array]
     n_buckets: int
     run_bytes: int
     folder: str  #: A folder from `make_scratch`.
@@ -170,7 +166,7 @@ class Regroup(Reduction[list[RunFile], list[RunFile]]):
             )
         waiting, runs = list[Array](), list[RunFile]()
 
-        def add(chunk: Chunk) -> None:
+        def add(chunk: chunks.Chunk) -> None:
             waiting.append(self.records_of(chunk, workspace))
             # No segment is larger than a run, so even a huge bucket can be read in bounded pieces.
             if sum(records.nbytes for records in waiting) >= self.run_bytes:
@@ -185,6 +181,6 @@ class Regroup(Reduction[list[RunFile], list[RunFile]]):
 
         return Accumulator(add, flush)
 
-    def estimate_memory(self, workload: Workload) -> MemoryEstimate:
+    def estimate_memory(self, workload: memory.Workload) -> memory.MemoryEstimate:
         n_bytes = workload.threads * _COPIES_OF_RUN * self.run_bytes
-        return MemoryEstimate(n_bytes, "Regrouping the rows by cluster")
+        return memory.MemoryEstimate(n_bytes, "Regrouping the rows by cluster")

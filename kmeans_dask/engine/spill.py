@@ -6,14 +6,11 @@ failing disk would kill the process.
 """
 
 import contextlib
-import itertools
-import math
 import os
 import shutil
 import tempfile
 import threading
 import uuid
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -94,7 +91,7 @@ class SpillFolder(config.WorkerLocal):
         self._space: SpillSpace | None = None
         self._allocated = 0
         self._path: Path | None = None
-        self._remove: Callable[[], object] = lambda: None  #: Deletes the folder, once it exists.
+        self._on_close = contextlib.ExitStack()  #: Deletes the folder, once it exists.
         self._is_stopped = False
         super().__init__(executor_id, executor_id, settings)
 
@@ -122,13 +119,13 @@ class SpillFolder(config.WorkerLocal):
             # The limit applies to the whole process, however many inputs are open in it.
             used = sum(folder._allocated for folder in SpillFolder.instances() if folder._path)
             is_unusable = space.warning and not space.n_bytes
-            if is_unusable or used + n_bytes > (self.settings.limit or math.inf):
+            if is_unusable or used + n_bytes > (self.settings.limit or np.inf):
                 return None
             if self._path is None:
                 space.parent.mkdir(parents=True, exist_ok=True)
                 path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=space.parent))
                 lock = FileLock(path / _LOCK, timeout=0, mode=0o600, thread_local=False)
-                self._remove = finalize_here(self, _remove_folder, path, lock)
+                self._on_close.callback(finalize_here(self, _remove_folder, path, lock))
                 lock.acquire()
                 (path / _CLAIMED).touch(0o600)
                 self._path = path
@@ -153,7 +150,7 @@ class SpillFolder(config.WorkerLocal):
     def close(self) -> None:
         with self._lock:
             self._is_stopped, self._path = True, None
-            self._remove()
+            self._on_close.close()
 
 
 def _remove_folder(path: Path, lock: FileLock) -> None:
@@ -209,28 +206,26 @@ class SpillFile:
                     self._places.setdefault(number, (self.n_bytes, layouts))
                     self.n_bytes += n_bytes
             if self._path and number in self._places:
-                descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
-                with os.fdopen(descriptor, "wb") as file:
+                with os.fdopen(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
                     file.seek(self._places[number][0])
-                    for array in itertools.chain(*map(arrays_of, values.values())):
-                        file.write(np.ascontiguousarray(array).data)
+                    for arrays in map(arrays_of, values.values()):
+                        file.writelines(np.ascontiguousarray(array).data for array in arrays)
                 self.intact.add(number)
         except OSError as error:
             self._folder.stop(error)
 
-    def get(self, number: int, n_features: int) -> chunks.Block | None:
-        """Return the arrays of chunk `number`, or None if the file is unreadable or too short.
+    def get(self, number: int, n_features: int) -> chunks.Block:
+        """Return the arrays of chunk `number`, or raise `OSError` if they cannot all be read.
 
         The chunk must have been written with `put`, and its rows have `n_features` columns. Its
         bytes are not checked here.
         """
         (offset, by_role), values = self._places[number], chunks.Block()
-        with contextlib.suppress(OSError), open(str(self._path), "rb") as file:  # noqa: PTH123
+        with open(str(self._path), "rb") as file:  # noqa: PTH123
             file.seek(offset)
             for role, layouts in by_role.items():
                 arrays: Any = [recycled(*layout) for layout in layouts]
                 if any(file.readinto(array.data) != array.nbytes for array in arrays):
-                    return None
+                    raise OSError(f"{self._path} is too short")
                 values[role] = from_arrays(arrays, n_features)
-            return values
-        return None
+        return values

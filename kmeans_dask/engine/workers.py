@@ -160,10 +160,9 @@ class Workers:
         """
         now, beats = time.monotonic(), {a: worker["last_seen"] for a, worker in listed.items()}
         newest, known = max(beats.values(), default=0), self._heard
-        self._heard = {
-            a: known[a] if a in known and known[a][0] == beat else (beat, now - (newest - beat))
-            for a, beat in beats.items()
-        }
+        self._heard = {a: (beat, now - (newest - beat)) for a, beat in beats.items()}
+        # A heartbeat that was seen before keeps the time at which it was first seen.
+        self._heard |= {a: (beat, at) for a, (beat, at) in known.items() if beats.get(a) == beat}
         return {a for a, (_, heard_at) in self._heard.items() if now - heard_at > self.patience}
 
     def _fetch_report(self) -> dict[str, dict[str, Any]]:

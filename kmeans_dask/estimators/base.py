@@ -22,7 +22,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
 import kmeans_dask
-from kmeans_dask import defaults
+from kmeans_dask import defaults, progress
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.engine.chunks import digest_of
 from kmeans_dask.engine.points import Points, open_points
@@ -37,11 +37,9 @@ from kmeans_dask.model.serialization import model_from_dict, model_to_dict
 from kmeans_dask.model.state import FitState, describe_stop
 from kmeans_dask.preprocessing.plan import FeaturePlan
 from kmeans_dask.preprocessing.prepare import Prepare
-from kmeans_dask.progress import Display
-from kmeans_dask.solvers import initialization, statistics
+from kmeans_dask.solvers import initialization, sampling, statistics
 from kmeans_dask.solvers.assignment import FinalAssignment, SumCosts
 from kmeans_dask.solvers.fit import Callback, FitSettings
-from kmeans_dask.solvers.sampling import evaluation_draws
 
 M = TypeVar("M", bound=FeatureMap)
 #: The `kind` that marks a Zarr group as a saved model.
@@ -49,6 +47,9 @@ _GROUP_KIND = "a model"
 #: Marks a fitted attribute that a user has deleted. No real attribute has this value, and a pickle
 #: can hold it without naming one of this package's modules.
 _DELETED = Ellipsis
+#: The attributes that a `Clusterer` derives from its model. A new model deletes them, and no pickle
+#: holds them.
+_TRANSIENT = ("_user_centres", "_synced_centres", "_make_labels")
 #: As in scikit-learn, `n_init="auto"` means this many runs with `init="random"` or a function.
 _RANDOM_N_INIT = 10
 #: An estimator's checked settings for one input: those of its transforms, and of its solver.
@@ -113,22 +114,19 @@ def _feature_names_in(model: FeatureMap) -> Any:
     return np.array(model.feature_names, object)
 
 
+def _with_names(model: M, names: Any = None) -> M:
+    return replace(model, feature_names=None if names is None else tuple(names))
+
+
 class Estimator(sklearn.base.BaseEstimator, Generic[M]):
     """The base class of the estimators. A fitted estimator holds one immutable model, of type M."""
 
     _model: M
     missing: defaults.Missing
     prepare: Prepare | None = None
-    #: The instance attributes that are derived from the model. A new model deletes them, and no
-    #: pickle holds them.
-    _transient: ClassVar[tuple[str, ...]] = ()
 
     n_features_in_ = ModelAttribute(lambda model: model.n_features)
-    feature_names_in_ = ModelAttribute(
-        _feature_names_in,
-        lambda model, names: replace(model, feature_names=tuple(names)),
-        lambda model: replace(model, feature_names=None),
-    )
+    feature_names_in_ = ModelAttribute(_feature_names_in, write=_with_names, remove=_with_names)
 
     def save(self, path: Location) -> None:
         """Save the fitted estimator as a Zarr group, which `load_model` opens.
@@ -150,7 +148,9 @@ class Estimator(sklearn.base.BaseEstimator, Generic[M]):
         if prepare:  # Weights are stored as pairs, because JSON would turn integer keys into text.
             weights = list(prepare.column_weights.items())
             parameters["prepare"] = vars(prepare) | {"column_weights": weights}
-        stored = {"estimator": self._saved_as, "parameters": parameters}
+        # A user's subclass is saved under the name of the exported class that it derives from.
+        ours = (kind for kind in type(self).__mro__ if kind.__module__.startswith("kmeans_dask."))
+        stored = {"estimator": next(ours).__name__, "parameters": parameters}
         save_tree(path, _GROUP_KIND, stored | model_to_dict(model))
 
     def _store_parameters(self, arguments: dict[str, Any]) -> None:
@@ -158,12 +158,6 @@ class Estimator(sklearn.base.BaseEstimator, Generic[M]):
         for name, value in arguments.items():
             if name != "self":
                 setattr(self, name, value)
-
-    @property
-    def _saved_as(self) -> str:
-        """The exported name under which the estimator is saved. A user's subclass inherits it."""
-        ours = (kind for kind in type(self).__mro__ if kind.__module__.startswith("kmeans_dask."))
-        return next(ours).__name__
 
     def _dense_only_setting(self) -> str | None:
         """Return the name of the estimator or setting that requires dense input, or None."""
@@ -178,7 +172,7 @@ class Estimator(sklearn.base.BaseEstimator, Generic[M]):
         self._model = model
         for name in list(vars(self)):
             is_fitted_attribute = isinstance(getattr(type(self), name, None), ModelAttribute)
-            if is_fitted_attribute or name in (*self._transient, "labels_"):
+            if is_fitted_attribute or name in (*_TRANSIENT, "labels_"):
                 del self.__dict__[name]
 
     def _map_rows(self, X: Any, result: PerRow) -> Any:
@@ -198,12 +192,12 @@ class Estimator(sklearn.base.BaseEstimator, Generic[M]):
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle without naming a private module, so that later releases can open the pickle."""
         if type(self).__module__.startswith("kmeans_dask."):
-            return kmeans_dask._unfitted, (self._saved_as,), self.__getstate__()
+            return kmeans_dask._unfitted, (type(self).__name__,), self.__getstate__()
         return object.__new__, (type(self),), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
         model = model_to_dict(self._current_model()) if self.__sklearn_is_fitted__() else None
-        left_out = ("_model", *self._transient)
+        left_out = ("_model", *_TRANSIENT)
         attributes = {name: value for name, value in vars(self).items() if name not in left_out}
         if dask.is_dask_collection(attributes.get("labels_")):
             del attributes["labels_"]  # They would take the input's whole task graph with them.
@@ -295,14 +289,14 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     """The base class of the estimators that find clusters."""
 
     n_clusters: int
-    init: Any
     n_init: Any
     max_iter: int
     tol: float
     scale: defaults.Scale
     random_state: Any
     verbose: int
-    #: The values for an estimator whose constructor does not take these two parameters.
+    #: The values for an estimator whose constructor does not take these parameters.
+    init: Any = defaults.INIT
     sample_size: Any = None
     min_improvement: Any = 0.0
     #: The values of `metric` that this estimator supports.
@@ -316,7 +310,6 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     #: Makes the labels of an input that is not in memory. A deep copy shares a function, so it
     #: does not copy the input.
     _make_labels: Callable[[], Any]
-    _transient = ("_user_centres", "_synced_centres", "_make_labels")
 
     inertia_ = ModelAttribute.of_record("inertia")
     cluster_sizes_ = ModelAttribute.of_record("sizes")
@@ -364,16 +357,16 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         features, settings = self._checked_plan(points)
         seed = _seed_for(self.random_state, resume)
         settings = replace(settings, metric=features.metric, seed=seed)
-        display = Display(sys.stdout) if self.verbose else None
+        display = progress.Display(sys.stdout) if self.verbose else None
         if display:
             callback = functools.partial(_print_progress, display, callback)
         with display.watching() if display else contextlib.nullcontext(), points as raw:
             draws = settings.raw_draws(raw, callback, resume) + features.raw_reductions(raw, seed)
             raw.plan(*draws, *statistics.missing_counters(raw), rescans=True)
             if raw.will_be_reused:  # Scores and plots usually follow, and then need no scan.
-                k, has_kernel = settings.k, features.kernel is not None
-                keep_inputs = not features.keeps_means and is_describable(raw.source, k)
-                raw.plan(*evaluation_draws(raw, k, seed, has_kernel), keep_inputs=keep_inputs)
+                draws = sampling.evaluation_draws(raw, settings.k, seed, bool(features.kernel))
+                keep_inputs = not features.keeps_means and is_describable(raw.source, settings.k)
+                raw.plan(*draws, keep_inputs=keep_inputs)
             transformed, kernel = features.fit(raw, seed)
             state, outcome = settings.run(transformed, callback, resume)
             if display:
@@ -382,15 +375,12 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             columns = statistics.column_statistics(transformed.encoded).weighted
             missing = statistics.missing_fractions(raw)
         weight, deviations = totals.weighted.weight, np.sqrt(columns.variance)
-        record = FitRecord(
-            # The model's assigner holds the structure, and only a running fit needs the others.
-            replace(state, structure={}, lookahead=None, initial_inertia=np.inf),
-            outcome.inertia,
-            outcome.sizes,
-            total_weights=outcome.sizes * (weight / totals.n_rows) if settings.batch_size else None,
-            eigengap=kernel.eigengap if kernel else None,
-            baseline=Baseline(columns.mean, deviations, outcome.inertia / weight, missing),
-        )
+        baseline = Baseline(columns.mean, deviations, outcome.inertia / weight, missing)
+        masses = outcome.sizes * (weight / totals.n_rows) if settings.batch_size else None
+        eigengap = kernel.eigengap if kernel else None
+        # The model's assigner holds the structure, and only a running fit needs the others.
+        last = replace(state, structure={}, lookahead=None, initial_inertia=np.inf)
+        record = FitRecord(last, outcome.inertia, outcome.sizes, masses, eigengap, baseline)
         rows = kernel.representatives(transformed, state.centres) if kernel else None
         mapping, assigner = initialization.feature_map(transformed), settings.assigner(state)
         model = Model(**vars(mapping), assigner=assigner, record=record, representatives=rows)
@@ -463,8 +453,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         """
         model = model_of(self)
         results = nearest_results(model, "n", n)
-        labels, distances = map_together(open_like_fit(self, X), model.transforms, results)
-        return labels, distances
+        return tuple(map_together(open_like_fit(self, X), model.transforms, results))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return minus the inertia of `X` under the fitted centres, so that higher is better.
@@ -586,14 +575,19 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
 
     def _fit_settings(self, n_features: int) -> FitSettings:
         """Check the settings of the initialisation and the solver, and return them."""
-        k, init = checks.whole("n_clusters", self.n_clusters), getattr(self, "init", defaults.INIT)
+        k, init = checks.whole("n_clusters", self.n_clusters), self.init
         n_init = checks.whole_or_auto("n_init", self.n_init)
         if isinstance(init, str):
             name = checks.one_of("init", init, initialization.INITIALIZERS)
             initializer = initialization.INITIALIZERS[name](k, self._effort)
             n_init = n_init or (_RANDOM_N_INIT if name == "random" else 1)
         elif callable(init):
-            function = functools.partial(_call_init, init, k)
+
+            def function(rows: Any, random_state: Any) -> Array:
+                """Call the user's function as scikit-learn does, and check its centres."""
+                centres = init(rows, k, random_state=random_state)
+                return checks.matrix("The result of init", centres, k, rows.shape[1])
+
             initializer = initialization.CallableInit(k, function=function)
             name, n_init = getattr(init, "__qualname__", "a function"), n_init or _RANDOM_N_INIT
         else:
@@ -609,8 +603,8 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
 
     def _ignored_settings(self) -> Iterator[str]:
         """Yield a warning for each setting that is valid, but that other settings make useless."""
-        init = getattr(self, "init", "")
-        if not (isinstance(init, str) or callable(init)) and self.n_init not in (1, "auto"):
+        has_centres = not (isinstance(self.init, str) or callable(self.init))
+        if has_centres and self.n_init not in (1, "auto"):
             yield f"n_init={self.n_init} has no effect: a fit from given centres runs only once."
 
     def _checked_plan(self, points: Points) -> FitPlan:
@@ -661,13 +655,7 @@ def nearest_results(model: Model, name: str, value: Any) -> tuple[PerRow, PerRow
     return labels, NearestFew(model.assigner, count, distances=True)
 
 
-def _call_init(init: Callable[..., Any], k: int, rows: Any, random_state: Any) -> Array:
-    """Call a user's `init` function as scikit-learn does, and check the centres that it returns."""
-    centres = init(rows, k, random_state=random_state)
-    return checks.matrix("The result of init", centres, k, rows.shape[1])
-
-
-def _print_progress(display: Display, callback: Callback, state: FitState) -> None:
+def _print_progress(display: progress.Display, callback: Callback, state: FitState) -> None:
     """Print a line about the latest iteration, for `verbose`, and then call the user's callback."""
     for entry in state.current.history[-1:]:
         where = f"Initialisation {state.start + 1}, iteration {entry.iteration}"
@@ -678,26 +666,22 @@ def _print_progress(display: Display, callback: Callback, state: FitState) -> No
 
 def _seed_for(random_state: Any, resume: FitState | None) -> int:
     """Return a fit's seed. Unless `random_state` is an integer, a resumed fit keeps its seed."""
-    seed = checks.seed_of(random_state)
-    if resume is None:
-        return seed
-    if not isinstance(resume, FitState):
+    if not isinstance(resume, FitState | None):
         raise SettingError(
             "resume must be a state from `callback` or from `load_state`, "
             f"not {type(resume).__name__}."
         )
-    is_drawn = not isinstance(random_state, numbers.Integral)
-    return resume.origin.seed if resume.origin and is_drawn else seed
+    seed, is_drawn = checks.seed_of(random_state), not isinstance(random_state, numbers.Integral)
+    return resume.origin.seed if resume and resume.origin and is_drawn else seed
 
 
 def _why_clusters_are_empty(model: Model) -> str:
     """Return the reason why a fit left some clusters without rows."""
-    record = model.record
-    if record.inertia > 0 and isinstance(model.assigner, Offsets):
+    if model.record.inertia > 0 and isinstance(model.assigner, Offsets):
         return "this algorithm does not move a cluster that is empty"
-    if record.inertia > 0 and record.solver_state.history[-1].shift > 0:
+    if model.record.inertia > 0 and model.record.solver_state.history[-1].shift > 0:
         return "the fit stopped early"
-    return f"there are only {np.count_nonzero(record.sizes)} distinct points"
+    return f"there are only {np.count_nonzero(model.record.sizes)} distinct points"
 
 
 def open_for_fit(estimator: Estimator[Any], X: Any, sample_weight: Any = None) -> Points:

@@ -3,7 +3,6 @@
 As in scikit-learn, an estimator's constructor checks nothing, so these run when a fit begins.
 """
 
-import math
 import numbers
 import secrets
 from collections.abc import Collection
@@ -30,7 +29,7 @@ def whole_or_auto(name: str, value: Any, least: int = 1) -> int | None:
 
 def real(name: str, value: Any, least: float = 0.0) -> float:
     """Return the setting `name` as a float. Raise unless it is finite and at least `least`."""
-    if not isinstance(value, numbers.Real) or not least <= float(value) < math.inf:
+    if not isinstance(value, numbers.Real) or not least <= float(value) < np.inf:
         raise SettingError(f"{name} must be a finite number of at least {least}, not {value!r}.")
     return float(value)
 

@@ -405,11 +405,8 @@ class MiniBatchKMeans(KMeans):
         """
         plan = self._feature_plan(model.n_features)
         prepare, fitted = plan.prepare, set(map(type, model.transforms))
-        wanted = {
-            Encoding: prepare.impute != "none" or prepare.one_hot,
-            Logarithm: prepare.log,
-            Components: prepare.pca,
-        }
+        encodes = prepare.impute != "none" or prepare.one_hot
+        wanted = {Encoding: encodes, Logarithm: prepare.log, Components: prepare.pca}
         is_same = {
             "n_clusters": self.n_clusters == model.n_clusters,
             "scale": (plan.scale != "none" or bool(prepare.column_weights)) == (Scaling in fitted),
@@ -674,7 +671,7 @@ class BalancedKMeans(StructuredClusterer):
     size_min: int | None
     size_max: int | None
 
-    offsets_ = ModelAttribute(lambda model: model.assigner.offsets)
+    offsets_ = ModelAttribute(lambda model: model.assigner.offsets.copy())
 
     def __init__(
         self,

@@ -7,7 +7,7 @@ the engine. Reductions that share a scan compute each of those once per chunk.
 
 import functools
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -19,8 +19,7 @@ from kmeans_dask.engine.reductions import Workspace
 from kmeans_dask.engine.row_results import PerRow
 
 
-@dataclass(frozen=True)
-class Metric:
+class Metric(NamedTuple):
     """A way to measure a row's cost at a centre. The cost is the row's term of the inertia."""
 
     name: str
@@ -75,13 +74,13 @@ class Assigner:
 
     #: The name under which a model stores this type of assigner.
     kind: ClassVar[str]
-    #: Whether the centres alone decide the labels, so that a user may replace them.
-    needs_only_centres: ClassVar[bool] = False
 
     def __init__(self, centres: Array, metric: Metric, structure: Structure | None = None) -> None:
         self.centres = frozen(centres, np.float64)
         self.metric, self.n_clusters = metric, len(centres)
         self.structure = dict(structure or {})
+        #: Whether the centres alone decide the labels, so that a user may replace them.
+        self.needs_only_centres = not structure
         #: For each tree level from the top, each node's parent. The top level has the parent 0.
         #: An assigner without a tree has only that level.
         self.parents = [np.zeros(len(centres), np.int32)]
@@ -140,17 +139,11 @@ class Assigner:
             out[start : start + size] = self.metric.as_distance(self.metric.scaled(costs))
         return out
 
-    def nearest(self, rows: Array, count: int, backend: Backend) -> tuple[Array, Array]:
-        """Return the numbers of each row's `count` nearest centres, and the distances to them."""
-        labels, costs = self.centre_index(backend).nearest_few(rows, count)
-        return labels, self.metric.as_distance(self.metric.scaled(costs))
-
 
 class NearestCentre(Assigner):
     """The assigner of ordinary k-means: a row gets its nearest centre, and the lowest on a tie."""
 
     kind = "nearest"
-    needs_only_centres = True
 
     @classmethod
     def of_index(cls, index: CentreIndex, metric: Metric) -> Self:
@@ -295,9 +288,7 @@ def padded(rows: Array, dtype: Any = None) -> Array:
     `Offsets` stores the square root of each centre's offset in such a column, so a nearest-centre
     search of these rows takes the offsets into account.
     """
-    out = np.zeros((len(rows), rows.shape[1] + 1), dtype or rows.dtype)
-    out[:, :-1] = rows
-    return out
+    return np.concatenate([rows, np.zeros((len(rows), 1), rows.dtype)], axis=1, dtype=dtype)
 
 
 class Padding(Transform):
@@ -389,11 +380,8 @@ class Costs(PerRow):
         return workspace.once(self, lambda: self.assigner.costs(chunk.rows, labels, backend))
 
 
-@dataclass(frozen=True)
-class OwnDistances(PerRow):
-    """Each row's distance to the centre of its own cluster."""
-
-    assigner: Assigner
+class OwnDistances(Costs):
+    """Each row's cost, converted to its distance to the centre of its own cluster."""
 
     def of(self, chunk: Chunk, workspace: Workspace) -> Array:
         return self.assigner.metric.as_distance(Costs(self.assigner).of(chunk, workspace))
@@ -423,10 +411,10 @@ class NearestFew(PerRow):
         self.dtype = np.float64 if distances else np.int32
 
     def of(self, chunk: Chunk, workspace: Workspace) -> Array:
-        key, [count] = (self.assigner, self.shape), self.shape
-        find = functools.partial(self.assigner.nearest, chunk.rows, count, workspace.backend)
-        labels, distances = workspace.once(key, find)
-        return distances if self.distances else labels
+        index, metric = self.assigner.centre_index(workspace.backend), self.assigner.metric
+        find = functools.partial(index.nearest_few, chunk.rows, self.shape[0])
+        labels, costs = workspace.once((self.assigner, self.shape), find)
+        return metric.as_distance(metric.scaled(costs)) if self.distances else labels
 
 
 class TransformedRows(PerRow):

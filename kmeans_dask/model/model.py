@@ -14,12 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
-from kmeans_dask.engine.chunks import Transforms, apply_transforms, split_encoding, width_after
-from kmeans_dask.engine.config import current_backend
+from kmeans_dask.engine import chunks, config
 from kmeans_dask.errors import SettingError
 from kmeans_dask.io.options import MissingMarkers
 from kmeans_dask.io.source import Source
-from kmeans_dask.model.assigners import Assigner
+from kmeans_dask.model.assigners import Assigner, padded
 from kmeans_dask.model.state import Iteration, SolverState
 from kmeans_dask.model.transforms import Encoding, KernelTransform
 
@@ -33,13 +32,13 @@ class FeatureMap:
 
     n_features: int  #: The number of columns in a raw row.
     feature_names: tuple[str, ...] | None = None
-    transforms: Transforms = ()
+    transforms: chunks.Transforms = ()
     markers: MissingMarkers = field(default_factory=MissingMarkers)
 
     @property
     def width(self) -> int:
         """The number of columns after all the transforms."""
-        return width_after(self.transforms, self.n_features)
+        return chunks.width_after(self.transforms, self.n_features)
 
     @property
     def encoding(self) -> Encoding | None:
@@ -58,9 +57,9 @@ class FeatureMap:
         return FeatureMap(n_features=self.n_features, feature_names=names, transforms=transforms)
 
     @property
-    def unit_transforms(self) -> Transforms:
+    def unit_transforms(self) -> chunks.Transforms:
         """The transforms after the encoding, which take rows in the input's units to features."""
-        return split_encoding(self.transforms)[1]
+        return chunks.split_encoding(self.transforms)[1]
 
     @property
     def keeps_means(self) -> bool:
@@ -98,8 +97,7 @@ class FeatureMap:
     def in_columns(self, rows: Array, names: Sequence[str]) -> Array:
         """Rearrange rows whose columns are `names` into `column_names`. Absent columns get 0."""
         positions = {name: position for position, name in enumerate(names)}
-        padded = np.column_stack([rows, np.zeros(len(rows))])
-        return padded[:, [positions.get(name, -1) for name in self.column_names]]
+        return padded(rows, np.float64)[:, [positions.get(name, -1) for name in self.column_names]]
 
     def features_of(self, rows: Array, what: str) -> Array:
         """Return the features of centres that a user gave in the input's units.
@@ -107,7 +105,7 @@ class FeatureMap:
         Raise `SettingError` if a transform makes a centre unusable. `what` names the setting in
         that error.
         """
-        backend = current_backend()
+        backend = config.current_backend()
         for transform in self.unit_transforms:
             rows = transform.apply(rows, backend)
             if not backend.all_usable(rows):
@@ -117,7 +115,7 @@ class FeatureMap:
     def in_input_units(self, features: Array) -> Array:
         """Undo the transforms after the encoding. A kernel has no inverse: its `features` stay."""
         for transform in () if self.kernel else reversed(self.unit_transforms):
-            features = transform.invert(features, current_backend())
+            features = transform.invert(features, config.current_backend())
         return features
 
 
@@ -240,10 +238,9 @@ class Model(FeatureMap):
         if representatives is None:
             features = self.features_of(features, "cluster_centers_")
         # Undoing and redoing the transforms rounds, so an unchanged centre keeps its old features.
-        old = {centre.tobytes(): c for c, centre in enumerate(self.centres)}
+        old = dict(zip(map(np.ndarray.tobytes, self.centres), self.assigner.centres, strict=True))
         for c, centre in enumerate(centres):
-            if centre.tobytes() in old:
-                features[c] = self.assigner.centres[old[centre.tobytes()]]
+            features[c] = old.get(centre.tobytes(), features[c])
         if representatives is not None:
             representatives = nearest_rows(representatives, self.unit_transforms, features)
         record = FitRecord.blank(features)
@@ -254,10 +251,10 @@ class Model(FeatureMap):
         return replace(self, assigner=assigner, record=record, representatives=representatives)
 
 
-def nearest_rows(rows: Array, transforms: Transforms, centres: Array) -> Array:
+def nearest_rows(rows: Array, transforms: chunks.Transforms, centres: Array) -> Array:
     """Return, for each centre, the row of `rows` that is nearest to it after the transforms."""
-    backend = current_backend()
-    index = backend.centre_index(apply_transforms(transforms, rows, backend))
+    backend = config.current_backend()
+    index = backend.centre_index(chunks.apply_transforms(transforms, rows, backend))
     return rows[index.nearest_few(centres, 1)[0][:, 0]]
 
 

@@ -53,14 +53,11 @@ def model_from_dict(stored: dict[str, Any]) -> FeatureMap:
         return FeatureMap(**inputs, transforms=(_transform_from_dict(stored["step"]),))
     state, inertia, sizes = SolverState.from_arrays(stored), stored["inertia"], stored["sizes"]
     baseline = None if stored["baseline"] is None else Baseline(**stored["baseline"])
+    record = FitRecord(state, inertia, sizes, stored["masses"], stored["eigengap"], baseline)
     assigner_type, metric = _ASSIGNERS[stored["assigner"]], METRICS[stored["metric"]]
-    return Model(
-        **inputs,
-        transforms=tuple(map(_transform_from_dict, stored["steps"])),
-        assigner=assigner_type(stored["centres"], metric, stored.get("structure", {})),
-        record=FitRecord(state, inertia, sizes, stored["masses"], stored["eigengap"], baseline),
-        representatives=stored["representatives"],
-    )
+    assigner = assigner_type(stored["centres"], metric, stored.get("structure", {}))
+    steps, rows = tuple(map(_transform_from_dict, stored["steps"])), stored["representatives"]
+    return Model(**inputs, transforms=steps, assigner=assigner, record=record, representatives=rows)
 
 
 def _transform_to_dict(transform: Transform) -> dict[str, Any]:

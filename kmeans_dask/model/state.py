@@ -6,7 +6,6 @@ NumPy archive, whose CRC checksums reveal damage.
 
 import io
 import json
-import math
 import zipfile
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -57,7 +56,7 @@ class SolverState:
     #: In a fit with momentum, the centres to which the next iteration assigns the rows.
     lookahead: Array | None = None
     #: The inertia at the initial centres, if the first iteration found it.
-    initial_inertia: float = math.inf
+    initial_inertia: float = np.inf
     #: In the result of a fit, a key of `STOP_REASONS`. It is not stored.
     stop_reason: str | None = None
 
@@ -69,9 +68,8 @@ class SolverState:
     @property
     def assigner_type(self) -> type[Assigner]:
         """The type of assigner that labels rows for this state. Checkpoints do not name it."""
-        if not self.structure:
-            return NearestCentre
-        return Tree if "n_probe" in self.structure else Offsets
+        structured = Tree if "n_probe" in self.structure else Offsets
+        return structured if self.structure else NearestCentre
 
     def advance(self, centres: Array, inertia: float, shift: float) -> "SolverState":
         """Return the state after one more iteration, which gave these results.
@@ -98,18 +96,16 @@ class SolverState:
     def to_arrays(self) -> dict[str, Array]:
         """Return this state as the named arrays that models and checkpoints store."""
         path = [entry.centres for entry in self.history if entry.centres is not None]
-        arrays = {
-            "initial": self.initial,
-            "centres": self.centres,
-            "history": np.array([(e.inertia, e.shift) for e in self.history]).reshape(-1, 2),
-            "path": np.array(path).reshape(-1, *self.centres.shape),
-            "finished": np.array(self.finished),
-        } | {_STRUCTURE + name: values for name, values in self.structure.items()}
+        arrays = {"initial": self.initial, "centres": self.centres}
+        arrays["history"] = np.array([(e.inertia, e.shift) for e in self.history]).reshape(-1, 2)
+        arrays["path"] = np.array(path).reshape(-1, *self.centres.shape)
+        arrays["finished"] = np.array(self.finished)
+        arrays |= {_STRUCTURE + name: values for name, values in self.structure.items()}
         if self.iteration > len(self.history):
             arrays["iterations"] = np.array([entry.iteration for entry in self.history])
         if self.lookahead is not None:
             arrays["lookahead"] = self.lookahead
-        if self.initial_inertia < math.inf:
+        if self.initial_inertia < np.inf:
             arrays["initial_inertia"] = np.array(self.initial_inertia)
         return arrays
 

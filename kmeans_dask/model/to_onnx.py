@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 import kmeans_dask
-from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.engine.chunks import Transform
 from kmeans_dask.errors import SettingError
 from kmeans_dask.io.columns import FIRST_HASH, spellings
@@ -71,7 +70,7 @@ def model_to_onnx(model: Model) -> Any:
     node = _Graph()
     rows = _read(node, model)
     for transform in model.transforms:
-        rows = _transformed(node, transform, rows)
+        rows = _transformed(node, model, transform, rows)
     if metric.norm == "absolute":  # One centre at a time, or rows × k × features would be held.
         body = _Graph("centre")
         cost = _costs(body, rows, body.input("centre/values", "DOUBLE", model.width), "absolute")
@@ -88,14 +87,12 @@ def model_to_onnx(model: Model) -> Any:
     outputs = [model.result_name(name) for name in ("label", "distance")]
     node("Where", node("IsNaN", cost), -1, labels, output=outputs[0])
     node("Sqrt" if metric.cost_is_squared else "Identity", cost, output=outputs[1])
-    return node.onnx.helper.make_model(
-        node.finished(dict(zip(outputs, ("INT64", "DOUBLE"), strict=True))),
-        opset_imports=[node.onnx.helper.make_opsetid(*pair) for pair in _OPSETS.items()],
-        ir_version=_IR_VERSION,
-        producer_name="kmeans-dask",
-        producer_version=kmeans_dask.__version__,
-        doc_string=f"The columns, in order: {list(model.input_names)}" * bool(model.feature_names),
-    )
+    graph = node.finished(dict(zip(outputs, ("INT64", "DOUBLE"), strict=True)))
+    opsets = [node.onnx.helper.make_opsetid(*pair) for pair in _OPSETS.items()]
+    about = {"producer_name": "kmeans-dask", "producer_version": kmeans_dask.__version__}
+    if model.feature_names:
+        about["doc_string"] = f"The columns, in order: {list(model.feature_names)}"
+    return node.onnx.helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, **about)
 
 
 def _is_text(codes: list[float]) -> bool:
@@ -104,14 +101,13 @@ def _is_text(codes: list[float]) -> bool:
 
 def _read(node: _Graph, model: Model) -> str:
     """Add the inputs, and return them as one matrix of raw rows, with codes for categories."""
-    null_values = model.markers.null_values
     if (encoding := model.encoding) and any(map(_is_text, encoding.codes)):
         columns, inputs = [], model.input_names
         for name, codes, names in zip(inputs, encoding.codes, encoding.names, strict=True):
             column = node.input(name, "STRING" if _is_text(codes) else "DOUBLE", "rows", 1)
             if _is_text(codes):
                 # Two more codes stand for a missing value, and for a category that is new.
-                found = dict.fromkeys(sorted(spellings("", *null_values)), len(codes))
+                found = dict.fromkeys(sorted(spellings("", *model.markers.null_values)), len(codes))
                 for i in np.flatnonzero(np.not_equal(codes, transforms.MISSING_CODE)):
                     found |= dict.fromkeys(sorted(spellings(names[i])), int(i))
                 table: Any = {"keys_strings": [*found], "values_int64s": [*found.values()]}
@@ -126,17 +122,14 @@ def _read(node: _Graph, model: Model) -> str:
     return rows
 
 
-def _transformed(node: _Graph, transform: Transform, rows: str) -> str:
-    """Add a transform's nodes, and return the name of its result."""
+def _transformed(node: _Graph, model: Model, transform: Transform, rows: str) -> str:
+    """Add the nodes of one of the model's transforms, and return the name of its result."""
     match transform:
         case transforms.Encoding():
             return _encoded(node, transform, rows)
         case transforms.Logarithm(columns=logged):
             logs = node("Mul", node("Sign", rows), node("Log", node("Add", node("Abs", rows), 1.0)))
-            width = node("Gather", node("Shape", rows), [1])
-            mask = node("Greater", node("ConstantOfShape", width), np.float32(0))
-            mask = node("ScatterElements", mask, np.int64(logged), np.ones(len(logged), bool))
-            return node("Where", mask, logs, rows)
+            return node("Where", np.isin(np.arange(len(model.column_names)), logged), logs, rows)
         case transforms.Scaling(mean=mean, scale=scale):
             return node("Div", node("Sub", rows, mean), scale)
         case transforms.Whitening(mean=mean, forward=matrix):
@@ -149,7 +142,7 @@ def _transformed(node: _Graph, transform: Transform, rows: str) -> str:
 def _encoded(node: _Graph, encoding: transforms.Encoding, rows: str) -> str:
     if encoding.fills is not None:
         rows = node("Where", node("IsNaN", rows), encoding.fills, rows)
-    codes: Array = np.concatenate([codes or [np.nan] for codes in encoding.codes])
+    codes = np.concatenate([own or [np.nan] for own in encoding.codes])
     rows = node("Gather", rows, encoding.origins, axis=1)
     with np.errstate(over="ignore"):  # A fraction may have been stored as float32.
         rounded = np.where(np.abs(codes) < 2**23, codes.astype(np.float32), codes)

@@ -37,7 +37,14 @@ def model_to_sql(model: Model, table: str, dialect: str, columns: _Columns) -> s
     if not (isinstance(table, str) and all(table.split("."))):
         raise SettingError(f"table must be the name of a table or a view, not {table!r}.")
     order, offsets = model.flat_rule("SQL")
-    _check_size(model)
+    matrices = [t.forward for t in model.transforms if isinstance(t, transforms.Whitening)]
+    n_terms = model.assigner.centres.size + sum(matrix.size for matrix in matrices)
+    if n_terms > _MOST_TERMS or max(model.n_clusters, len(model.column_names)) > _MOST_COLUMNS:
+        raise SettingError(
+            f"A model of {model.n_clusters:,} clusters and {len(model.column_names):,} features is "
+            f"too large for SQL. The limits are {_MOST_COLUMNS:,} of each, and {_MOST_TERMS:,} "
+            "numbers in its centres and projections. Export it to ONNX, or use predict."
+        )
     query = _Query(dialect)
     values = _read(query, model, _inputs(query, model, columns))
     for transform in model.unit_transforms:
@@ -58,17 +65,6 @@ def model_to_sql(model: Model, table: str, dialect: str, columns: _Columns) -> s
     names = [model.result_name(name) for name in ("label", "distance")]
     results = f"COALESCE({of_nearest(order)}, -1) AS {names[0]}, {distance} AS {names[1]}"
     return query.text(results, table)
-
-
-def _check_size(model: Model) -> None:
-    matrices = [t.forward for t in model.transforms if isinstance(t, transforms.Whitening)]
-    n_terms = model.assigner.centres.size + sum(matrix.size for matrix in matrices)
-    if n_terms > _MOST_TERMS or max(model.n_clusters, len(model.column_names)) > _MOST_COLUMNS:
-        raise SettingError(
-            f"A model of {model.n_clusters:,} clusters and {len(model.column_names):,} features is "
-            f"too large for SQL. The limits are {_MOST_COLUMNS:,} of each, and {_MOST_TERMS:,} "
-            "numbers in its centres and projections. Export it to ONNX, or use predict."
-        )
 
 
 class _Query:
@@ -102,9 +98,9 @@ class _Query:
                 # It has no EXCLUDE. OFFSET stops it from repeating a step at each of its uses.
                 source += f" CROSS JOIN LATERAL (SELECT {computed} OFFSET 0) AS step_{number}"
             else:
-                source = f"(SELECT {kept}, {computed} FROM {source}) AS step_{number}"
-                earlier = (name for step in self._steps[: number + 1] for name in step)
-                kept = f"* EXCLUDE ({', '.join(earlier)})" * (step is self._steps[-1]) or "*"
+                source, kept = f"(SELECT {kept}, {computed} FROM {source}) AS step_{number}", "*"
+        if self.dialect != "postgres":
+            kept = f"* EXCLUDE ({', '.join(name for step in self._steps for name in step)})"
         query = f"SELECT {kept}, {results} FROM {source}"
         return self._sqlglot.transpile(query, read="duckdb", write=self.dialect)[0]
 

@@ -181,10 +181,9 @@ class KernelMap(Transform):
             if self.kernel != "polynomial":
                 costs = backend.costs(rows, self.landmarks, norm_of(self.kernel))
                 return backend.decay(self.gamma * costs)
-            power = base = self.gamma * backend.products(rows, self.landmarks) + self.coef0
-            for _ in range(self.degree - 1):  # `pow` rounds differently from one CPU to another.
-                power = power * base
-            return power
+            base = self.gamma * backend.products(rows, self.landmarks) + self.coef0
+            # `pow` rounds differently from one CPU to another.
+            return functools.reduce(np.multiply, [base] * self.degree)
 
     def apply(self, rows: Array, backend: Backend) -> Array:
         return backend.products(self.kernel_values(rows, backend), self.normalisation)
@@ -207,14 +206,12 @@ class Embedding(Transform):
     vectors: Array  #: One row for each landmark.
     kernel = "adaptive"
 
-    @functools.cached_property
-    def _indexes(self) -> dict[type[Backend], CentreIndex]:
-        return {}
-
     def apply(self, rows: Array, backend: Backend) -> Array:
-        if type(backend) not in self._indexes:
-            self._indexes[type(backend)] = backend.centre_index(self.landmarks)
-        indices, costs = self._indexes[type(backend)].nearest_few(rows, self.neighbours)
+        # The landmarks' index is a cache and no field, so that it is neither hashed nor saved.
+        indexes: dict[type[Backend], CentreIndex] = vars(self).setdefault("_indexes", {})
+        if type(backend) not in indexes:
+            indexes[type(backend)] = backend.centre_index(self.landmarks)
+        indices, costs = indexes[type(backend)].nearest_few(rows, self.neighbours)
         return backend.blend(indices, backend.landmark_weights(costs, self.bandwidth), self.vectors)
 
     def width(self, n_features: int) -> int:

@@ -130,3 +130,10 @@ def test_the_manual_lists_what_is_ignored():
     section = (ROOT / "docs/library.md").read_text().partition("| Accepted and ignored")[2]
     cells = [line.split("|")[1] for line in section.partition("\n\n")[0].splitlines()[2:]]
     assert set(re.findall(r"`(\w+)`", "".join(cells))) == IGNORED
+
+
+def test_editing_the_offsets_that_were_returned_leaves_the_model_alone():
+    model = kmeans_dask.BalancedKMeans(3).fit(X)
+    before = model.offsets_.tolist()
+    model.offsets_[:] = -1
+    assert model.offsets_.tolist() == before

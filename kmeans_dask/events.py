@@ -1,7 +1,6 @@
 """`Listener`, which receives the library's notices and warnings. It loads no numeric library."""
 
 import inspect
-import itertools
 import logging
 import warnings
 from pathlib import Path
@@ -57,5 +56,5 @@ class Listener:
             The warning, as text for the user.
         """
         # The warning points at the first calling line that is outside this package.
-        frames = itertools.takewhile(lambda f: f.filename.startswith(_PACKAGE), inspect.stack(0))
-        warnings.warn(message, DataWarning, stacklevel=len(list(frames)) + 1)
+        is_inside = [frame.filename.startswith(_PACKAGE) for frame in inspect.stack(0)]
+        warnings.warn(message, DataWarning, stacklevel=is_inside.index(False) + 1)

@@ -42,12 +42,11 @@ def cgroup_memory_limit(root: Path = Path("/")) -> int | None:
     limits = []
     for membership in memberships:
         _, controllers, path = membership.split(":", 2)
-        if not controllers:  # Version 2
-            top, names = root / "sys/fs/cgroup", ["memory.max", "memory.high"]
-        elif "memory" in controllers.split(","):
-            top, names = root / "sys/fs/cgroup/memory", ["memory.limit_in_bytes"]
-        else:
+        if controllers and "memory" not in controllers.split(","):
             continue
+        # Version 1 of cgroups names its controllers, and has a folder for each. Version 2 has none.
+        top = root / ("sys/fs/cgroup/memory" if controllers else "sys/fs/cgroup")
+        names = ["memory.limit_in_bytes"] if controllers else ["memory.max", "memory.high"]
         group = PurePosixPath(path.lstrip("/"))
         for file in (top / folder / name for folder in (group, *group.parents) for name in names):
             # A group without a limit has no such file, or the word "max" in it.

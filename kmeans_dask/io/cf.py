@@ -8,8 +8,7 @@ import re
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -144,11 +143,10 @@ def _plain(value: Any) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-@dataclass(frozen=True)
-class Coordinates:
+class Coordinates(NamedTuple):
     """The coordinates of a grid, by name."""
 
-    arrays: Mapping[str, LazyArray] = field(default_factory=dict)
+    arrays: Mapping[str, LazyArray] = {}
     grid_mapping: str | None = None  #: The name of the array with the coordinate reference system.
 
 
@@ -200,16 +198,9 @@ MASKING = ("_FillValue", "missing_value", "nodata", *RANGES)
 #: The attributes that xarray applies when it decodes numbers.
 ENCODING = ("_FillValue", "missing_value", *PACKING)
 #: What netCDF stores in a cell that was never written, by type. Readers assume none for bytes.
-_DEFAULT_FILLS = {
-    "int16": -32767,
-    "uint16": 65535,
-    "int32": -2147483647,
-    "uint32": 4294967295,
-    "int64": -9223372036854775806,
-    "uint64": 18446744073709551614,
-    "float32": 9.969209968386869e36,
-    "float64": 9.969209968386869e36,
-}
+_DEFAULT_FILLS = dict.fromkeys(("float32", "float64"), 9.969209968386869e36)
+_DEFAULT_FILLS |= {"int16": -(2**15) + 1, "int32": -(2**31) + 1, "int64": -(2**63) + 2}
+_DEFAULT_FILLS |= {"uint16": 2**16 - 1, "uint32": 2**32 - 1, "uint64": 2**64 - 2}
 
 
 def encoding_in(attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -257,8 +248,9 @@ class Packing:
             # xarray declares NaN when it copies a variable, and leaves default fills in the data.
             fill = _DEFAULT_FILLS.get(stored.name, fill)
         declared = (fill, attributes.get("missing_value"), attributes.get("nodata"), nodata)
-        self._markers = np.concatenate([self._numbers(values) for values in declared])
-        self._lowest, self._highest = self._valid_range(attributes)
+        #: A stored value means missing if `compare(value, number)` holds for one of these pairs.
+        self._tests = [(np.equal, number) for given in declared for number in self._numbers(given)]
+        self._tests += self._range_tests(attributes)
         self.masked = any(given is not None for given in (*declared, *map(attributes.get, RANGES)))
         self.dtype = self.decode(np.zeros(1, stored)).dtype
 
@@ -277,8 +269,8 @@ class Packing:
                 return cast
         return np.empty(0, self._type)
 
-    def _valid_range(self, attributes: Mapping[str, Any]) -> tuple[Array, Array]:
-        """Return the lowest and highest valid stored value, each as an array of 0 or 1 items."""
+    def _range_tests(self, attributes: Mapping[str, Any]) -> list[tuple[Any, Any]]:
+        """Return a pair (comparison, limit) for each declared end of the valid stored values."""
         limits = np.ravel(attributes.get("valid_range", ()))
         low, high = limits if len(limits) == 2 else map(attributes.get, RANGES[1:])
         are_floats = any(isinstance(limit, float | np.floating) for limit in (low, high))
@@ -287,13 +279,18 @@ class Packing:
             low, high = (None if limit is None else self._pack(limit) for limit in (low, high))
             if self._scaling.get("scale_factor", 1) < 0:
                 low, high = high, low
-        return self._numbers(low)[:1], self._numbers(high)[:1]
+        ends = (np.less, low), (np.greater, high)
+        return [(compare, limit) for compare, end in ends for limit in self._numbers(end)[:1]]
 
     def decode(self, values: Array) -> Array:
         """Unpack stored values, and replace the missing ones by NaN."""
         if self._type != self._stored:
             values = values.astype(self._type)
-        return self._mask(values, self._unpack(values))
+        if not self._scaling:
+            return self._mask(values, values)
+        # xarray applies the scale and offset, so that the bits equal xarray's own.
+        unpacked = decode_cf(["cell"], values.ravel(), self._scaling).to_numpy()
+        return self._mask(values, unpacked.reshape(values.shape))
 
     def mask_unpacked(self, values: Array) -> Array:
         """Replace missing values by NaN, in values that xarray has already unpacked."""
@@ -304,20 +301,10 @@ class Packing:
         if not self.masked:
             return unpacked
         is_missing = np.zeros(stored.shape, bool)
-        for marker in self._markers:
-            is_missing |= stored == marker
-        for limit in self._lowest:
-            is_missing |= stored < limit
-        for limit in self._highest:
-            is_missing |= stored > limit
+        for compare, number in self._tests:
+            is_missing |= compare(stored, number)
         unpacked = unpacked.astype(np.result_type(unpacked, np.float32), copy=False)
         return np.where(is_missing, np.nan, unpacked) if is_missing.any() else unpacked
-
-    def _unpack(self, values: Array) -> Array:
-        """Apply the scale and offset through xarray, so that the bits equal xarray's own."""
-        if not self._scaling:
-            return values
-        return decode_cf(["cell"], values.ravel(), self._scaling).to_numpy().reshape(values.shape)
 
     def _pack(self, values: Any) -> Array:
         """Undo the scale and offset, and return the values as they were stored."""

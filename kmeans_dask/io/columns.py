@@ -14,16 +14,14 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import DataError
+from kmeans_dask.io import grids, resources
 from kmeans_dask.io.cf import PACKING, LazyArray, Window, decode_cf, encoding_in, holds_times
-from kmeans_dask.io.grids import CroppedArray
-from kmeans_dask.io.resources import return_freed_memory, slices
 from kmeans_dask.io.source import Region, Source, StoredSource
 
 #: Bytes of cells in a block. Encoding a block as Parquet or CSV takes a few times as much.
@@ -43,7 +41,7 @@ class Column(ABC):
     #: For values that are stored as text: their original SQL type, or "" if it is unknown.
     former_type: str | None = None
     #: How numbers and missing values are written in its cells, as the arguments of `Dialect`.
-    dialect: Mapping[str, Any] = MappingProxyType({})
+    dialect: Mapping[str, Any] = {}
 
     @abstractmethod
     def reader(self) -> Callable[[slice], Any]:
@@ -100,7 +98,7 @@ def cell_blocks(
         if not pa.types.is_primitive(cells.type):
             longest = min(longest, max(1, _READ_CELLS // math.prod(column.shape[1:])))
     row_bytes = sum(cells.nbytes for cells in probed) / max(1, first.stop - first.start)
-    for whole in slices(rows, most_rows):
+    for whole in resources.slices(rows, most_rows):
         start = stop = whole.start
         held, held_bytes = [], 0
         while stop < whole.stop:
@@ -233,8 +231,8 @@ class ArrayColumn(Column):
             if rows.start < rows.stop or not pieces:
                 held = range(rows.start, min(rows.stop + -rows.stop % unit, self.shape[0]))
                 values = np.zeros(0)
-                if self._array.dtype.kind in "OT":
-                    return_freed_memory()  # Each of Zarr's threads would keep a chunk's worth.
+                if self._array.dtype.kind in "OT":  # Each Zarr thread would keep a chunk's worth.
+                    resources.return_freed_memory()
                 values = self._array.read((slice(held.start, held.stop), *sides))
                 pieces.append(self._in_arrow(values[: rows.stop - held.start]))
             return pa.concat_arrays(pieces)
@@ -242,7 +240,7 @@ class ArrayColumn(Column):
         return read
 
     def cropped(self, window: Window) -> Column:
-        return ArrayColumn(self.name, self.origin, CroppedArray(self._array, window))
+        return ArrayColumn(self.name, self.origin, grids.CroppedArray(self._array, window))
 
     def _in_arrow(self, stored: Array) -> Any:
         """Decode stored values, and return them as a flat Arrow array."""
@@ -274,9 +272,8 @@ def _encoding_of(array: LazyArray) -> dict[str, Any]:
 
     A fill value alone is ignored: masking would turn integer ids into floats, and round large ones.
     """
-    if array.dtype.kind not in "iuf":
-        return {}
-    attributes, encoding = array.attributes, encoding_in(array.attributes)
+    attributes = array.attributes if array.dtype.kind in "iuf" else {}
+    encoding = encoding_in(attributes)
     if holds_times(attributes) or str(attributes.get("dtype")).startswith("timedelta64"):
         names = ("units", "calendar", "dtype")
         return encoding | {name: attributes[name] for name in names if name in attributes}

@@ -22,15 +22,7 @@ import pyarrow.compute as pc
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import EmptyInputError, SettingError
 from kmeans_dask.io.manifest import Manifest
-from kmeans_dask.io.tables.cells import (
-    OFFLINE,
-    SET_UTC,
-    TIME_TYPES,
-    for_duckdb,
-    is_text,
-    plain,
-    spelling_in,
-)
+from kmeans_dask.io.tables import cells
 
 #: Keywords and macros that read the clock or the session. DuckDB's catalogue does not mark them.
 _CLOCK = re.compile(r"current_(date|time|timestamp|setting)|localtime(stamp)?|ago|pg_\w+")
@@ -52,7 +44,7 @@ _Node = dict[str, Any]
 def _database(process: int) -> Any:
     """Return the process's own DuckDB, which can open no file, address or Python variable."""
     closed = {"enable_external_access": False, "python_enable_replacements": False}
-    return duckdb.connect(config=OFFLINE | closed).execute(SET_UTC)
+    return duckdb.connect(config=cells.OFFLINE | closed).execute(cells.SET_UTC)
 
 
 def _ask(query: str, *parameters: Any) -> Any:
@@ -145,20 +137,18 @@ def _on_bounds(node: _Node) -> str:
         column, *values = node["children"]
         return " OR ".join(implied(column, ["<=", ">="], value) for value in values)
     if kind == "COMPARE_BETWEEN":
-        column = node["input"]
-        sides = implied(column, [">="], node["lower"]), implied(column, ["<="], node["upper"])
-    elif operators := _IMPLIED.get(kind):
+        column, lower, upper = node["input"], node["lower"], node["upper"]
+        return f"{implied(column, ['>='], lower)} AND {implied(column, ['<='], upper)}"
+    if operators := _IMPLIED.get(kind):
         left, right = node["left"], node["right"]
         mirrored = [operator.translate(str.maketrans("<>", "><")) for operator in operators]
-        sides = implied(left, operators, right), implied(right, mirrored, left)
-    else:
-        return "true"
-    return " AND ".join(sides)
+        return f"{implied(left, operators, right)} AND {implied(right, mirrored, left)}"
+    return "true"
 
 
 def _cast(values: Any, kind: Any) -> Any:
     """Cast an Arrow array. As text, a date may lack its leading zeros, as in 2027-1-2."""
-    if pa.types.is_temporal(kind) and is_text(values.type):
+    if pa.types.is_temporal(kind) and cells.is_text(values.type):
         for _ in ("month", "day"):
             values = pc.replace_substring_regex(values, r"^(\d{4}(?:-\d\d)?)-(\d)\b", r"\1-0\2")
     return values.cast(kind)
@@ -170,11 +160,13 @@ def _compared_type(values: Any, is_folder_name: bool) -> Any:
     A folder's name has no declared type, so month=09 is a number. A longer code such as 01234 is
     text, as are names that only their spelling tells apart.
     """
-    is_code = is_text(values.type) and pc.any(pc.match_substring_regex(values, r"^0\d\d")).as_py()
-    numbers = [pa.int64(), pa.float64()] * (is_folder_name and not is_code)
-    for kind in (*TIME_TYPES, *numbers) if is_text(values.type) else ():
+    if not cells.is_text(values.type):
+        return values.type
+    is_code = pc.any(pc.match_substring_regex(values, r"^0\d\d")).as_py()
+    numbers = [pa.int64(), pa.float64()] if is_folder_name and not is_code else []
+    for kind in (*cells.TIME_TYPES, *numbers):
         with contextlib.suppress(pa.ArrowInvalid):
-            if len(_cast(values, kind).unique()) == len(values.unique()) or kind in TIME_TYPES:
+            if len(_cast(values, kind).unique()) == len(values.unique()) or kind not in numbers:
                 return kind
     return values.type
 
@@ -227,15 +219,15 @@ class Condition:
         """Return all that decides the chosen rows, for digests."""
         return repr(([term.sql for term in self.terms], self.uses_date and self.date))
 
-    def holds(self, cells: Sequence[Any], partition: Mapping[str, Any]) -> Array:
+    def holds(self, arrays: Sequence[Any], partition: Mapping[str, Any]) -> Array:
         """Return a mask of the rows for which the condition is true.
 
-        `cells` has an Arrow array for each of `columns`, and `partition` their file's values.
+        `arrays` has an Arrow array for each of `columns`, and `partition` their file's values.
         """
-        table = dict(zip(self.columns, cells, strict=True))
+        table = dict(zip(self.columns, arrays, strict=True))
         table |= {name: _cast(table[name], kind) for name, kind in self.times.items()}
         for name, value in self._key_values([partition]).items():
-            table[name] = pa.repeat(value[0], len(cells[0]))
+            table[name] = pa.repeat(value[0], len(arrays[0]))
         return self._evaluate([term.sql for term in self.terms], table)
 
     def may_hold(self, bounds: Sequence[tuple[Any, Any]], partition: Mapping[str, Any]) -> Array:
@@ -262,7 +254,9 @@ class Condition:
 
     def _evaluate(self, terms: list[str], columns: dict[str, Any]) -> Array:
         """Return a mask of the rows of Arrow `columns` for which all the SQL `terms` are true."""
-        table = for_duckdb(pa.table({name: plain(cells) for name, cells in columns.items()}))
+        table = cells.for_duckdb(
+            pa.table({name: cells.plain(own) for name, own in columns.items()})
+        )
         condition = " AND ".join(f"({sql})" for sql in ["true", *terms])
         # `$date` is always named, so that it can always be bound. WHERE refuses aggregates.
         query = f"SELECT coalesce({condition}, false) AS mask, $date FROM cells "
@@ -288,7 +282,7 @@ class Condition:
         # A file that lacks a partition value may hold the column itself.
         shared = [key for key in types if all(key in values for values in partitions)]
         for name in self.columns:
-            if (key := spelling_in(shared, name)) in shared:
+            if (key := cells.spelling_in(shared, name)) in shared:
                 values = pa.array([own[key] for own in partitions], types[key])
                 compared = _compared_type(values, is_folder_name=key in manifest.partition_types)
                 keys[name] = key, types[key], compared

@@ -51,24 +51,12 @@ class Copy:
 
     location: str
 
-    @classmethod
-    def temporary(cls) -> "Copy":
-        """Return a temporary copy, whose folder is removed when this object is collected."""
-        folder = tempfile.mkdtemp(prefix="kmeans-dask-")
-        copy = cls(f"{folder}/input")
-        finalize_here(copy, lambda: shutil.rmtree(folder, ignore_errors=True))
-        return copy
 
-
-def _copies_in(folder: str | None) -> list[str]:
-    """Return the names of the converted copies of text tables in a folder.
-
-    The list is empty if `folder` is None or does not exist.
-    """
-    if folder is None:
-        return []
+def _copies_in(folder: str, prefix: str = "") -> list[str]:
+    """Return the locations of a folder's converted copies whose names begin with `prefix`."""
     fs, path = filesystem(folder)
-    return list(filter(_COPIES.fullmatch, listing.names_in(fs, path))) if fs.exists(path) else []
+    names = filter(_COPIES.fullmatch, listing.names_in(fs, path)) if fs.exists(path) else ()
+    return [f"{folder}/{name}" for name in names if name.startswith(prefix)]
 
 
 def remove_other_copies(folder: str, keep: Copy | None) -> None:
@@ -76,9 +64,8 @@ def remove_other_copies(folder: str, keep: Copy | None) -> None:
 
     No other process may be using the folder.
     """
-    for location in (f"{folder}/{name}" for name in _copies_in(folder)):
-        if keep is None or location != keep.location:
-            atomic.remove_folder(location)
+    for location in set(_copies_in(folder)) - {keep.location if keep else None}:
+        atomic.remove_folder(location)
 
 
 def find_or_convert(
@@ -95,7 +82,7 @@ def find_or_convert(
     key = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
     prefix = f"input-{key}-"
     folder = None if options.convert_in is None else absolute(options.convert_in)
-    earlier = [f"{folder}/{name}" for name in _copies_in(folder) if name.startswith(prefix)]
+    earlier = [] if folder is None else _copies_in(folder, prefix)
     with contextlib.ExitStack() as on_failure:
         with manifest.unchanged(content=not options.trusts_marks) as digest:
             origin = f"{digest} {__version__}"
@@ -109,8 +96,10 @@ def find_or_convert(
                 for location in filter(records.get, earlier):
                     atomic.remove_folder(location)
                 copy = Copy(f"{folder}/{prefix}{uuid.uuid4().hex[:8]}")
-            else:
-                copy = Copy.temporary()
+            else:  # A temporary folder lasts for as long as the object `copy`.
+                temporary = tempfile.mkdtemp(prefix="kmeans-dask-")
+                copy = Copy(f"{temporary}/input")
+                finalize_here(copy, lambda: shutil.rmtree(temporary, ignore_errors=True))
             on_failure.callback(atomic.remove_folder, copy.location)
             record = {"origin": origin, "conversion": convert(copy.location)}
         record |= {"format": migrations.FORMAT_VERSION, "files": _digest(copy.location)}

@@ -9,9 +9,7 @@ import numpy as np
 from kmeans_dask.backends.reference.arrays import Array, ceil_div, working_dtype
 from kmeans_dask.backends.reference.rows import dense
 from kmeans_dask.errors import SettingError
-from kmeans_dask.io import manifest, resources
-from kmeans_dask.io.columns import Column
-from kmeans_dask.io.options import MissingMarkers
+from kmeans_dask.io import columns, manifest, options, resources
 from kmeans_dask.io.source import BlockSizes, Source, StoredSource, regions
 
 #: Values in a chunk: enough to hide Python's cost per chunk, and few enough for the L3 cache.
@@ -50,12 +48,12 @@ class Dataset:
     sources: dict[str, Source]  #: "rows", and perhaps "weights" and "reference", on one grid.
     chunk_rows: int
     skip_missing: bool = False
-    ids: Column | None = None  #: The column that identifies each row in an export.
-    carried: tuple[Column, ...] = ()
+    ids: columns.Column | None = None  #: The column that identifies each row in an export.
+    carried: tuple[columns.Column, ...] = ()
     keep_gaps: bool = False  #: Whether NaN stays in the rows, for imputation to fill in.
     #: By name, the original column of each feature whose values are category codes.
-    categories: dict[str, Column] = field(default_factory=dict)
-    markers: MissingMarkers = field(default_factory=MissingMarkers)
+    categories: dict[str, columns.Column] = field(default_factory=dict)
+    markers: options.MissingMarkers = field(default_factory=options.MissingMarkers)
     digests: tuple[Callable[[bool], str], ...] = ()  #: See `ReadOptions.digests`.
 
     @property
@@ -63,11 +61,11 @@ class Dataset:
         return self.sources["rows"]
 
     @property
-    def exported_columns(self) -> list[Column]:
+    def exported_columns(self) -> list[columns.Column]:
         """The ids, if there are any, and then the carried columns."""
         return list(filter(None, (self.ids, *self.carried)))
 
-    def column(self, name: str) -> Column:
+    def column(self, name: str) -> columns.Column:
         """Return the ids or a carried column, by the name under which it was asked for."""
         plain = unicodedata.normalize("NFC", name.strip())
         for spelling in (name, plain, name.rpartition("/")[2]):

@@ -148,12 +148,10 @@ def _write_random(
         rng = np.random.default_rng([seed, rows.start + 1])
         truth = rng.integers(clusters, size=rows.stop - rows.start)
         grain = noise * rng.standard_normal((len(truth), shape[1]), np.float32)
-        if kind == "blobs":  # The centres depend only on the seed, so all chunks agree.
-            centres = np.random.default_rng(seed).uniform(-10, 10, (clusters, shape[1]))
-            points[rows] = centres.astype(np.float32)[truth] + grain
-        else:
-            points[rows] = _on_curves(kind, rng, truth) + grain
-        labels[rows] = truth
+        # The centres of blobs depend only on the seed, so all chunks agree.
+        centres = np.random.default_rng(seed).uniform(-10, 10, (clusters, shape[1])).astype("f4")
+        places = centres[truth] if kind == "blobs" else _on_curves(kind, rng, truth)
+        points[rows], labels[rows] = places + grain, truth
 
     dask.compute(list(map(dask.delayed(write), slices(slice(0, shape[0]), points.chunks[0]))))
     return points

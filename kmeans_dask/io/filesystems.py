@@ -111,16 +111,13 @@ def _transient_cause(error: BaseException | None) -> BaseException | None:
     The causes matter because fsspec turns a client's errors into built-in ones, and even turns an
     HTTP 503 into FileNotFoundError.
     """
-    transient = None
+    transient, kinds = None, (ConnectionError, TimeoutError, *_loaded(_TRANSIENT_ERRORS))
     while error is not None:
         if isinstance(error, _loaded(_PERMANENT_ERRORS)):
             return None
-        if transient is None and (
-            isinstance(error, (ConnectionError, TimeoutError, *_loaded(_TRANSIENT_ERRORS)))
-            or _status(error) in _TRANSIENT_STATUSES
-            or getattr(error, "errno", 0) in _TRANSIENT_ERRNOS
-        ):
-            transient = error
+        status, code = _status(error), getattr(error, "errno", 0)
+        if isinstance(error, kinds) or status in _TRANSIENT_STATUSES or code in _TRANSIENT_ERRNOS:
+            transient = error if transient is None else transient
         error = error.__cause__
     return transient
 
@@ -185,17 +182,13 @@ class FileVersion(NamedTuple):
         return cls(details.get("size"), str(tag).strip('"'), str(written), is_fresh, seconds)
 
     @classmethod
-    def of_status(cls, status: os.stat_result) -> "FileVersion":
-        """Return the version in the result of `os.stat`."""
-        return cls.of({"size": status.st_size, "mtime": status.st_mtime})
-
-    @classmethod
     def of_path(cls, path: str) -> "FileVersion | None":
         """Return the version of a local file, or None if there is no such file."""
         try:
-            return cls.of_status(os.stat(path))  # noqa: PTH116  A Path costs more than the call.
+            status = os.stat(path)  # noqa: PTH116  A Path costs more than the call.
         except (FileNotFoundError, NotADirectoryError):
             return None
+        return cls.of({"size": status.st_size, "mtime": status.st_mtime})
 
     @property
     def mark(self) -> str:
@@ -216,11 +209,10 @@ def wait_for_new_times(versions: Iterable[FileVersion]) -> None:
 
 def _seconds(written: Any) -> float:
     """Convert an HTTP date, a datetime or a number to a Unix timestamp, or to 0 if unknown."""
-    try:
+    with contextlib.suppress(ValueError):
         written = parsedate_to_datetime(written) if isinstance(written, str) else written
-    except ValueError:
-        return 0.0
-    return written.timestamp() if isinstance(written, datetime) else float(written or 0)
+        return written.timestamp() if isinstance(written, datetime) else float(written or 0)
+    return 0.0
 
 
 def is_http(fs: Any) -> bool:
@@ -231,10 +223,9 @@ def is_http(fs: Any) -> bool:
 
 def details_of(fs: Any, path: str) -> dict[str, Any]:
     """Return fsspec's details of a file or folder, following links, or {} if it is absent."""
-    try:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         return fs.info(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return {}
+    return {}
 
 
 class RetryingFileSystem(AbstractFileSystem):
@@ -284,10 +275,9 @@ class RetryingFileSystem(AbstractFileSystem):
     def find(self, path: str, **options: Any) -> Any:
         if is_http(self):  # By default, the walk skips a folder whose connection breaks.
             options |= {"on_error": "raise"}
-        try:
+        found = []
+        with contextlib.suppress(FileNotFoundError):
             found = self._call("find", path, extra=TREE_WAITS * self.timeout, **options)
-        except FileNotFoundError:
-            found = []
         if options.get("detail") and isinstance(found, list):  # adlfs only names a single file.
             return {name: self.info(name) for name in found}
         return found
@@ -301,7 +291,7 @@ class RetryingFileSystem(AbstractFileSystem):
 
     def put_file(self, lpath: str, rpath: str, **options: Any) -> None:
         extra = transfer_seconds(Path(lpath).stat().st_size)
-        self.retried(self._bound("put_file", lpath, rpath, **options), rpath, extra)
+        self._call("put_file", lpath, rpath, name=rpath, extra=extra, **options)
 
     def cp_file(self, path1: str, path2: str, size: int = 0, **options: Any) -> None:
         self._call("cp_file", path1, path2, extra=transfer_seconds(size), **options)
@@ -328,24 +318,17 @@ class RetryingFileSystem(AbstractFileSystem):
         # A file of unknown size can only be streamed, and aiohttp ends that after five minutes.
         return _HttpFile(self, file) if file.size else file
 
-    def _call(self, method: str, path: str, *more: Any, extra: float = 0, **options: Any) -> Any:
-        """Call the wrapped file system's `method(path, *more, **options)`, with retries.
+    def _call(self, method: str, *args: Any, name: str = "", extra: float = 0, **more: Any) -> Any:
+        """Call the wrapped file system's `method(*args, **more)`, with retries.
 
-        Each attempt may take `extra` seconds more than the timeout.
-        """
-        return self.retried(self._bound(method, path, *more, **options), path, extra)
-
-    def _bound(self, method: str, *arguments: Any, **options: Any) -> Callable[[], Any]:
-        """Return a call of the wrapped file system's method, as an async function.
-
-        The method's coroutine is preferred, because it can be cancelled when the time is up. A
-        blocking call can only be left running in its thread.
+        `name` is the path that errors name, by default the first argument. Each attempt may take
+        `extra` seconds more than the timeout. The method's coroutine is preferred, because it can
+        be cancelled when the time is up. A blocking call can only be left running in its thread.
         """
         self.inner.invalidate_cache()  # Other processes may have changed the store.
-        if self.inner.async_impl and (coroutine := getattr(self.inner, f"_{method}", None)):
-            return functools.partial(coroutine, *arguments, **options)
-        blocking = functools.partial(getattr(self.inner, method), *arguments, **options)
-        return functools.partial(_in_daemon_thread, blocking)
+        coroutine = self.inner.async_impl and getattr(self.inner, f"_{method}", None)
+        call = coroutine or functools.partial(_in_daemon_thread, getattr(self.inner, method))
+        return self.retried(lambda: call(*args, **more), name or args[0], extra)
 
     def retried(self, call: Callable[[], Any], path: str, extra: float) -> Any:
         """Run an async call with retries, and wait for its result.
@@ -380,8 +363,8 @@ def call_with_retries(call: Callable[[], Any], name: str, timeout: float) -> Any
     return sync(get_loop(), retried, functools.partial(_in_daemon_thread, call), name, timeout)
 
 
-async def _in_daemon_thread(call: Callable[[], Any]) -> Any:
-    """Await a blocking call that runs in a new daemon thread.
+async def _in_daemon_thread(call: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    """Await the blocking `call(*args, **options)`, which runs in a new daemon thread.
 
     asyncio's own thread pool is not used, because the process would wait at exit for a stuck
     thread.
@@ -391,7 +374,7 @@ async def _in_daemon_thread(call: Callable[[], Any]) -> Any:
 
     def work() -> None:
         try:
-            future.set_result(call())
+            future.set_result(call(*args, **options))
         except Exception as error:
             future.set_exception(error)
 

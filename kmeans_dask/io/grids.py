@@ -358,10 +358,8 @@ def is_transposed(options: ReadOptions, name: str, dims: tuple[Any, ...] = ()) -
     """
     if (wanted := options.feature_dim) is None:
         return False
-    if wanted in dims:
-        return dims.index(wanted) == 0
-    if wanted in range(-2, 2):
-        return wanted in (0, -2)
+    if (axis := dims.index(wanted) if wanted in dims else wanted) in range(-2, 2):
+        return axis in (0, -2)
     has = f"the dimensions {dims}" if dims else "two dimensions without names, 0 and 1"
     raise SettingError(f"feature_dim is {wanted!r}, but {name} has {has}.")
 
@@ -377,16 +375,13 @@ def column_source(array: ArrayReader, shape: tuple[int, ...]) -> GridSource:
 
 def _check_alike(first: ArrayReader, array: ArrayReader) -> None:
     """Raise unless an array has the first array's shape and dimensions."""
-    if array.dims and first.dims and array.dims != first.dims:
-        raise DataError(
-            f"{first.name} has the dimensions {first.dims} and {array.name} has "
-            f"{array.dims}. Arrays that are used together need the same, in one order."
-        )
-    if array.shape != first.shape:
-        raise DataError(
-            f"{first.name} has shape {first.shape} and {array.name} has shape "
-            f"{array.shape}. Arrays that are used together need one shape."
-        )
+    compared = {"the dimensions": (first.dims, array.dims), "shape": (first.shape, array.shape)}
+    for what, (wanted, found) in compared.items():
+        if wanted is not None and found not in (wanted, None):
+            raise DataError(
+                f"{first.name} has {what} {wanted} and {array.name} has {what} {found}. Arrays "
+                "that are used together need one shape, and the same dimensions in one order."
+            )
 
 
 def feature_axes(

@@ -57,12 +57,9 @@ class JoinedArrays(ArrayReader):
         self._is_stacked, self._axis = axis is None, axis or 0
         lengths = [1 if axis is None else array.shape[axis] for array in arrays]
         self._starts = [0, *itertools.accumulate(lengths)]
-        shape, self.unit, self.dims = list(first.shape), first.unit, first.dims
-        if axis is None:
-            shape, self.unit = [1, *shape], (1, *first.unit)
-            self.dims = (*times.dims, *(first.dims or ()))
-        shape[self._axis] = self._starts[-1]
-        self.shape = tuple(shape)
+        self.shape = (*others[0][: self._axis], self._starts[-1], *others[0][self._axis :])
+        self.unit = (1, *first.unit) if self._is_stacked else first.unit
+        self.dims = (*times.dims, *(first.dims or ())) if self._is_stacked else first.dims
         is_aligned = not any(length % self.unit[self._axis] for length in lengths[:-1])
         self.is_regular = is_aligned and first.is_regular
         self.dtype = np.result_type(*{array.dtype for array in arrays})
@@ -187,7 +184,7 @@ class JoinedRows(StoredSource):
 
     def __init__(self, name: str, sources: Sequence[StoredSource], chosen: Array | None) -> None:
         self._strips: list[tuple[StoredSource, Region]] = []
-        first, lengths = sources[0], []
+        first, self._starts = sources[0], [0]
         for source in sources:
             heights = source.block_sizes(auto_chunk_rows(source))[0]
             for region in regions((heights, *((side,) for side in source.shape[1:]))):
@@ -196,19 +193,14 @@ class JoinedRows(StoredSource):
                 self.reader_bytes = max(self.reader_bytes, held)
                 if n_used := n_rows if chosen is None else int(chosen[region].sum()):
                     self._strips.append((source, region))
-                    lengths.append(n_used)
-        self._starts = [0, *itertools.accumulate(lengths)]
+                    self._starts.append(self._starts[-1] + n_used)
         self._first, self._chosen = first, chosen
         self.name, self.shape, self.maps = name, (self._starts[-1],), first.maps
         self.n_features, self.feature_names = first.n_features, first.feature_names
         self.dtype = np.result_type(*{source.dtype for source in sources})
         self.masked = any(source.masked for source in sources)
         self.is_remote, self.resident_bytes = first.is_remote, first.resident_bytes
-        self.sparse_row_bytes = first.sparse_row_bytes
-
-    @property
-    def is_raster(self) -> bool:
-        return self._first.is_raster
+        self.sparse_row_bytes, self.is_raster = first.sparse_row_bytes, first.is_raster
 
     def row_lengths(self) -> Iterator[Array]:
         assert self._chosen is not None

@@ -204,11 +204,9 @@ class _Walk:
         for state in self._with_skips(states) - {len(self._pattern)}:
             part = self._pattern[state]
             # A glob can still ask for a hidden name, by spelling out its first character.
-            if not is_hidden or part.startswith(("_", ".")):
-                if part == "**":
-                    onward.add(state)
-                elif fnmatch.fnmatchcase(name, part):
-                    onward.add(state + 1)
+            is_allowed = not is_hidden or part.startswith(("_", "."))
+            if is_allowed and (part == "**" or fnmatch.fnmatchcase(name, part)):
+                onward.add(state if part == "**" else state + 1)
         return onward
 
     def _takes(self, name: str, states: set[int], entries: _Entries) -> bool:
@@ -222,9 +220,8 @@ class _Walk:
         # Text data also ends in .asc or .sig, so a signature must have its signed file beside it.
         signed, _, ending = name.rpartition(".")
         is_signature = ending.lower() in ("asc", "sig") and entries.get(signed) is False
-        if self._is_input and (is_signature or _SIDE_FILE.fullmatch(name)):
-            return names_explicitly(self._glob, name)
-        return True
+        is_side_file = self._is_input and (is_signature or _SIDE_FILE.fullmatch(name))
+        return not is_side_file or names_explicitly(self._glob, name)
 
     def _below(
         self, folder: str, states: set[int], above: tuple[str, ...]
@@ -255,20 +252,17 @@ class _Walk:
                 yield from self._below(f"{folder}{name}/", onward[name], (*above, real))
 
     def _entries(self, folder: str, recursive: bool) -> _Entries:
-        """Return a folder's entries. `recursive` says that all its subfolders will be needed."""
-        if self._is_local:
-            with os.scandir(f"{self._path}/{folder}") as entries:
-                return {entry.name: entry.is_dir() for entry in entries}
-        if folder not in self._remote_folders:
-            self._fetch(folder, recursive)
-        return self._remote_folders[folder]
+        """Return a folder's entries. Those of a remote one are cached, with their versions.
 
-    def _fetch(self, folder: str, recursive: bool) -> None:
-        """List a remote folder, and cache its entries and their versions on this object.
-
-        With `recursive`, an object store lists all the subfolders in the same call.
+        `recursive` says that all its subfolders will be needed. An object store then lists them in
+        the same call.
         """
         path = f"{self._path}/{folder}"
+        if self._is_local:
+            with os.scandir(path) as entries:
+                return {entry.name: entry.is_dir() for entry in entries}
+        if folder in self._remote_folders:
+            return self._remote_folders[folder]
         at_once = recursive and _OBJECT_STORES.match(self.root)
         found = self.fs.find(path, detail=True).values() if at_once else self.fs.ls(path)
         self._remote_folders[folder] = {}
@@ -286,14 +280,15 @@ class _Walk:
             elif name:
                 self._remote_folders[inside].setdefault(name, False)
                 self._remote_files[inside + name] = FileVersion.of(details)
+        return self._remote_folders[folder]
 
     def _version(self, path: str) -> FileVersion:
         """Return the version of a listed file, by its path below the root."""
-        if self._is_local:
-            return FileVersion.of_status(os.stat(f"{self._path}/{path}"))  # noqa: PTH116
-        if is_http(self.fs):  # A web server's listing gives no sizes or times.
-            return FileVersion.of(self.fs.info(f"{self._path}/{path}"))
-        return self._remote_files[path]
+        if not self._is_local and not is_http(self.fs):
+            return self._remote_files[path]
+        # A web server's listing gives no sizes or times. `info` also raises for a broken link.
+        local = FileVersion.of_path(f"{self._path}/{path}") if self._is_local else None
+        return local or FileVersion.of(self.fs.info(f"{self._path}/{path}"))
 
 
 def _has(folder: str, name: str) -> bool:
@@ -359,14 +354,13 @@ def _check_folders_above(location: str) -> None:
         return  # A web server need not list its folders, and may answer any path with a page.
     location = location if is_url(location) else os.path.realpath(location)
     is_partition = True
-    while True:
-        location, _, name = location.rpartition("/")
-        if not location or location.endswith("/"):  # The top of a file system, or of a URL.
-            return
-        is_partition = is_partition and "=" in name
+    # The loop ends at the top of a file system, or of a URL.
+    while (parent := location.rpartition("/")[0]) and not parent.endswith("/"):
+        is_partition = is_partition and "=" in location.removeprefix(parent)
         # The right to read one object or one prefix need not include the right to look above it.
         with contextlib.suppress(PermissionError):
-            _check_folder(location, functools.partial(_has, location), is_partition)
+            _check_folder(parent, functools.partial(_has, parent), is_partition)
+        location = parent
 
 
 def fingerprint_files(

@@ -2,7 +2,7 @@
 
 An input is listed once, by `formats.manifest_of`. Reading, skipping an unchanged run, resuming and
 incremental runs all use that manifest, so they agree about the rows. `StoredFile` checks at each
-read that a file still has its listed version.
+read that a file still has its listed version. `import_extra` imports a format's optional package.
 """
 
 import contextlib
@@ -228,12 +228,19 @@ class Manifest:
         """Return the manifest of listed files, with Hive partition values from their paths.
 
         `name` is the path or glob that was listed. `versions` gives each file's version by its
-        path, which is relative to `root`.
+        path, which is relative to `root`. A partition column is of integers if its value is an
+        integer or null for every file.
         """
         manifest = cls(name, format, root)
         folders = (manifest.location_of(path).rpartition("/")[0] for path in versions)
-        partitions = [dict(_partition_values(folder)) for folder in folders]
-        types = _convert_integers(partitions)
+        partitions: list[dict[str, Any]] = [dict(_partition_values(folder)) for folder in folders]
+        types = {}
+        for key in dict.fromkeys(key for partition in partitions for key in partition):
+            with_value = [partition for partition in partitions if partition.get(key) is not None]
+            is_integer = all(_INTEGER.fullmatch(partition[key]) for partition in with_value)
+            types[key] = "int64" if is_integer else "string"
+            for partition in with_value if is_integer else ():
+                partition[key] = int(partition[key])
         files = tuple(map(ManifestEntry, versions, versions.values(), partitions))
         return replace(manifest, files=files, partition_types=types)
 
@@ -369,27 +376,12 @@ def _partition_values(folder: str) -> dict[str, str | None]:
     return {unquote(key): None if v == _NULL_PARTITION else unquote(v) for key, _, v in pairs}
 
 
-def _convert_integers(partitions: list[dict[str, Any]]) -> dict[str, str]:
-    """Return the Arrow type of each Hive partition column, and convert integer columns in place.
-
-    `partitions` has one dict for each file, of column names and their values as text. A column is
-    of integers if its value is an integer or null for every file.
-    """
-    types = {}
-    for key in dict.fromkeys(key for partition in partitions for key in partition):
-        with_value = [partition for partition in partitions if partition.get(key) is not None]
-        is_integer = all(_INTEGER.fullmatch(partition[key]) for partition in with_value)
-        types[key] = "int64" if is_integer else "string"
-        for partition in with_value if is_integer else ():
-            partition[key] = int(partition[key])
-    return types
+#: The name and the version of each of some files.
+_Versions = Iterable[tuple[str, FileVersion]]
 
 
 def digest_files(
-    versions: Iterable[tuple[str, FileVersion]],
-    hash_content: Callable[[str], str],
-    content: bool,
-    extra: object = None,
+    versions: _Versions, hash_content: Callable[[str], str], content: bool, extra: object = None
 ) -> str:
     """Return a digest of `extra`, and of each file's name, size, and ETag or modification time.
 

@@ -37,11 +37,7 @@ def open_dataset(
     _add_digest(data, options)
     data, coded = format_.coded(data, options.categories) if options.categories else (data, {})
     rows, columns = format_.open(data, options)
-    _check_size(rows)
-    if options.nodata is not None:
-        rows.require_dense("nodata")
-    if options.select and not rows.window:
-        raise SettingError(f"select needs a cube or a raster, and {rows.name} is neither.")
+    _check_rows(rows, options)
     columns = columns or ColumnLookup(rows.name, rows.coordinates().arrays)
     columns.null_values = options.null_values
     sources = {"rows": rows}
@@ -248,7 +244,8 @@ def _companions(
     return named, separate
 
 
-def _check_size(rows: Source) -> None:
+def _check_rows(rows: Source, options: ReadOptions) -> None:
+    """Raise if the rows are empty or too wide, or if `nodata` or `select` cannot apply to them."""
     if rows.n_rows == 0 or rows.n_features == 0:
         raise EmptyInputError(
             f"{rows.name} is empty: it has {rows.n_rows} rows of {rows.n_features} features."
@@ -258,3 +255,7 @@ def _check_size(rows: Source) -> None:
             f"{rows.name} has {rows.n_features:,} features, and the limit is "
             f"{MOST_FEATURES:,}. If its rows are the features, set `feature_dim: 0`."
         )
+    if options.nodata is not None:
+        rows.require_dense("nodata")
+    if options.select and not rows.window:
+        raise SettingError(f"select needs a cube or a raster, and {rows.name} is neither.")

@@ -1,11 +1,10 @@
-"""This process's memory limit, and helpers that spread work on files over the workers."""
+"""This process's memory, and helpers that cut work on files into tasks and run those on workers."""
 
 import bisect
 import collections
 import ctypes
 import functools
 import itertools
-import platform
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -30,8 +29,8 @@ def return_freed_memory() -> None:
     """
     if pyarrow := sys.modules.get("pyarrow"):
         pyarrow.default_memory_pool().release_unused()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
+        malloc_trim(0)
 
 
 Item = TypeVar("Item")

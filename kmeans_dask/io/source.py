@@ -18,8 +18,7 @@ import numpy as np
 from kmeans_dask.backends.reference.arrays import Array, ceil_div
 from kmeans_dask.backends.reference.rows import BYTES_PER_ROW, BYTES_PER_VALUE, SparseRows
 from kmeans_dask.errors import DataError, SettingError
-from kmeans_dask.io.cf import Coordinates, Names, Window
-from kmeans_dask.io.copies import Copy
+from kmeans_dask.io import cf, copies
 
 if TYPE_CHECKING:
     from kmeans_dask.io.grids import FeatureMaps
@@ -103,7 +102,7 @@ class Source:
     shape: tuple[int, ...]  #: The shape of the grid of rows, without the feature axis.
     n_features: int
     dtype: np.dtype[Any]
-    feature_names: Names = None
+    feature_names: cf.Names = None
     #: Whether the input declares a nodata value. That value is read as NaN, and rows that have it
     #: are always skipped.
     masked: bool = False
@@ -116,7 +115,7 @@ class Source:
     #: Whether the rows lie uncompressed in memory or in local files, so that a cached copy would be
     #: no faster to read.
     lies_ready: bool = False
-    copy: Copy | None = None  #: The converted copy that is read instead of a text table.
+    copy: copies.Copy | None = None  #: The converted copy that is read instead of a text table.
     sparse_row_bytes: int | None = None  #: The mean bytes of a sparse row. None for dense rows.
     maps: "FeatureMaps | None" = None  #: The map's layout, if each row is a flattened map.
     #: An xarray object with the rows' coordinates, if the caller passed xarray data.
@@ -126,12 +125,12 @@ class Source:
     reader_bytes: int = 0  #: The bytes that each reader holds, besides its blocks.
     resident_bytes: int = 0  #: The bytes that the source holds once in each process.
     #: The part of the stored grid that `select` chose. It is never changed in place.
-    window: Window = {}  # noqa: RUF012
-    grid: Coordinates = Coordinates()  #: What `coordinates` returns.
+    window: cf.Window = {}  # noqa: RUF012
+    grid: cf.Coordinates = cf.Coordinates()  #: What `coordinates` returns.
 
-    @property
+    @functools.cached_property
     def is_raster(self) -> bool:
-        """Whether the rows are cells of one or more grids."""
+        """Whether the rows are cells of one or more grids. A source that joins grids sets it."""
         return len(self.shape) > 1
 
     @property
@@ -213,11 +212,11 @@ class Source:
             numbers = numbers.transpose(*self.cube.dims, ...).data
         return numbers.reshape(-1) if getattr(numbers, "shape", 0) == self.cube.shape else numbers
 
-    def coordinates(self) -> Coordinates:
+    def coordinates(self) -> cf.Coordinates:
         """Return the coordinates of the grid, such as a raster's x and y."""
         return self.grid
 
-    def cropped(self, window: Window) -> "Source":
+    def cropped(self, window: cf.Window) -> "Source":
         """Return the rows within a window, if the source has dimensions with those names."""
         return self
 
@@ -253,7 +252,7 @@ class StoredSource(Source, ABC):
 class SuppliedSource(Source, ABC):
     """A source that is the caller's own array. Tasks receive its blocks as arguments."""
 
-    def __init__(self, array: Any, name: str, feature_names: Names = None) -> None:
+    def __init__(self, array: Any, name: str, feature_names: cf.Names = None) -> None:
         self.array, self.name, self.feature_names = array, name, feature_names
         self.shape, self.n_features = array.shape[:1], array.shape[1]
         self.dtype = np.dtype(np.float32) if is_bfloat16(array.dtype) else array.dtype
@@ -335,7 +334,7 @@ def row_indices(shape: tuple[int, ...], region: Region, places: Array) -> Array:
     return np.asarray(np.ravel_multi_index(cells, shape))
 
 
-def names_from(coordinate: Array) -> Names:
+def names_from(coordinate: Array) -> cf.Names:
     """Return a coordinate's values as feature names, or None if they repeat or are 0, 1, 2 ..."""
     values = coordinate.tolist()
     if coordinate.dtype.kind not in "OSTUiuf" or values == list(range(len(values))):

@@ -70,11 +70,10 @@ def check_is_free(path: str) -> None:
     A finished export has no mark that identifies it as ours, so an export never replaces anything.
     """
     fs, inside = filesystems.filesystem(path)
-    if not fs.exists(inside):
-        return
-    ours = atomic.unfinished_members(path)
-    if not ours or {name.partition("/")[0] for name in atomic.file_sizes(path)} - ours:
-        raise SettingError(f"{path} exists. Choose another path, or remove it yourself.")
+    if fs.exists(inside):
+        ours = atomic.unfinished_members(path)
+        if not ours or {name.partition("/")[0] for name in atomic.file_sizes(path)} - ours:
+            raise SettingError(f"{path} exists. Choose another path, or remove it yourself.")
 
 
 def with_all_chunks(array: Any) -> Any:

@@ -14,12 +14,10 @@ import numpy as np
 from kmeans_dask import defaults, events, progress
 from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.errors import SettingError
-from kmeans_dask.io import atomic, manifest
+from kmeans_dask.io import atomic, filesystems, manifest, options
 from kmeans_dask.io.cf import MAP_AXES, Coordinates, LazyArray, is_described_as, map_dims
 from kmeans_dask.io.exports import Export, new_export, with_all_chunks
-from kmeans_dask.io.filesystems import GuardedFile, Location, deferred_errors
 from kmeans_dask.io.formats.rasters import rasterio_for, tiles_in
-from kmeans_dask.io.options import ReadOptions
 from kmeans_dask.io.source import Region, Source, regions, regular_blocks
 from kmeans_dask.io.zarr.arrays import ZarrReader
 
@@ -29,7 +27,7 @@ _TILE, _BLOCK_CELLS = 256, 2**22
 _UNEVEN = 0.02
 #: The size of GDAL's cache of written tiles. Its default is a twentieth of the machine's memory.
 _CACHE_BYTES = 2**26
-#: The file name that GDAL sees. `_open_draft` maps it to the real path.
+#: The file name that GDAL sees. `_write_file` maps it to the real path.
 _DRAFT = "labels.tif"
 #: The geotransform that GDAL gives a raster that has none.
 _IDENTITY = (0, 1, 0, 0, 0, 1)
@@ -78,8 +76,8 @@ def _grid_of(shape: tuple[int, ...], dims: Any, coordinates: Coordinates, target
         return _Grid(axes, shape, crs, stated)
     if not crs and is_described_as(_LATITUDE, y_name, y.attributes):
         crs = "EPSG:4326"
-    left, width = _edge_and_step(x, stated and stated[1], crs, target)
-    top, height = _edge_and_step(y, stated and stated[5], crs, target)
+    left, width = _edge_and_step(x, stated and stated[1], crs)
+    top, height = _edge_and_step(y, stated and stated[5], crs)
     derived = (left, width, 0.0, top, 0.0, height)
     # The stored GeoTransform is more precise than one derived from the coordinates, but it is wrong
     # after a raster has been cropped. So it is used only if the two agree.
@@ -130,18 +128,15 @@ def _reference_system(mapping: dict[str, Any], target: str) -> str | None:
     raise SettingError(f"{problem} {_USE_NETCDF}")
 
 
-def _edge_and_step(
-    coordinate: LazyArray, stated_step: Any, crs: str | None, target: str
-) -> tuple[float, float]:
+def _edge_and_step(coordinate: LazyArray, stated_step: Any, crs: str | None) -> tuple[float, float]:
     """Return the first cell's outer edge and the cell size along one axis, in the units of `crs`.
 
     `coordinate` holds the cells' centres. Raise unless they are evenly spaced. `stated_step` is the
-    cell size to use if there is only one cell. `target` is the export's path, for the error if
-    rasterio is missing.
+    cell size to use if there is only one cell.
     """
     centres = coordinate.decoded().astype(float)
     if crs and re.fullmatch("km|kilomet(er|re)s?", str(coordinate.attributes.get("units"))):
-        centres *= 1000 / rasterio_for(target).CRS.from_user_input(crs).units_factor[1]
+        centres *= 1000 / rasterio_for("A GeoTIFF").CRS.from_user_input(crs).units_factor[1]
     first, last = centres[[0, -1]].tolist()
     step = (last - first) / (len(centres) - 1) if len(centres) > 1 else stated_step
     if not np.abs(centres - np.linspace(first, last, len(centres))).max() < _UNEVEN * abs(step):
@@ -163,7 +158,7 @@ def check(rows: Source, export: Export, listener: events.Listener) -> None:
         listener.warning(f"{problem}, so the GeoTIFF will have none either.")
 
 
-def write(labels: Location, export: Export) -> None:
+def write(labels: filesystems.Location, export: Export) -> None:
     """Write the array `labels` of a group as a GeoTIFF, or as a folder with one for each tile."""
     with new_export(labels, export) as (group, target, task):
         grids = {}
@@ -172,7 +167,7 @@ def write(labels: Location, export: Export) -> None:
             stated = None if tuple(transform) == _IDENTITY else transform
             grids[f"{target}/{name}.tif"] = _Grid((0, 1), tuple(shape), crs or None, stated, first)
         if not grids:
-            layer = ZarrReader(group["labels"], ReadOptions(absent_chunks="fill"))
+            layer = ZarrReader(group["labels"], options.ReadOptions(absent_chunks="fill"))
             coordinates = layer.coordinates(layer.dims or ())
             grids[target] = _grid_of(layer.shape, layer.dims, coordinates, target)
         array = with_all_chunks(group["labels"])
@@ -207,15 +202,19 @@ def _write_file(labels: Any, k: int, task: progress.Task, file: tuple[str, _Grid
     dtype = next(t for t in (np.uint8, np.uint16, np.int32) if k <= np.iinfo(t).max)
     nodata = np.array(-1).astype(dtype).item()
     count, height, width = (1, *shape)[-3:]
-    transform = grid.transform and rasterio.Affine.from_gdal(*grid.transform)
     has_palette = len(shape) == 2 and nodata > 0
     profile = {"count": count, "height": height, "width": width, "dtype": dtype, "nodata": nodata}
-    profile |= {"crs": grid.crs, "transform": transform}
-    profile |= {"photometric": "palette" if has_palette else "minisblack"}
+    profile |= {"crs": grid.crs, "photometric": "palette" if has_palette else "minisblack"}
+    profile["transform"] = grid.transform and rasterio.Affine.from_gdal(*grid.transform)
     with atomic.new_file(target) as path, rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES):
         written = []
-        with deferred_errors() as errors:
-            opener = functools.partial(_open_draft, path, errors)
+        with filesystems.deferred_errors() as errors:
+
+            def opener(name: str, mode: str = "rb") -> filesystems.GuardedFile:
+                if name != _DRAFT:  # GDAL also looks for side files.
+                    raise FileNotFoundError(name)
+                return filesystems.GuardedFile(Path(path).open(mode, buffering=0), errors)
+
             with rasterio.open(_DRAFT, "w", opener=opener, **profile, **_LAYOUT) as raster:
                 if has_palette:
                     raster.write_colormap(1, dict(enumerate(defaults.map_colours(k))))
@@ -227,17 +226,6 @@ def _write_file(labels: Any, k: int, task: progress.Task, file: tuple[str, _Grid
         with rasterio.open(path) as raster:
             if any(zlib.crc32(raster.read(**window)) != crc for window, crc in written):
                 raise OSError(errno.EIO, "The GeoTIFF does not read back as it was written", target)
-
-
-def _open_draft(path: str, errors: list[Exception], name: str, mode: str = "rb") -> GuardedFile:
-    """Open the unfinished GeoTIFF at `path` when GDAL asks for it by its stand-in `name`.
-
-    Any name but `_DRAFT` raises `FileNotFoundError`. The returned file appends its write errors to
-    `errors`.
-    """
-    if name != _DRAFT:  # GDAL also looks for side files.
-        raise FileNotFoundError(name)
-    return GuardedFile(Path(path).open(mode, buffering=0), errors)
 
 
 def _window(block: Region) -> dict[str, Any]:

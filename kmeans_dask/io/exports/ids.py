@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from kmeans_dask.errors import DataError
 from kmeans_dask.events import Listener
-from kmeans_dask.io.columns import Column, cell_blocks
+from kmeans_dask.io.columns import Column, cell_blocks, cells_at
 from kmeans_dask.io.resources import MapFunction, Result, map_with_fallback, task_slices
 from kmeans_dask.io.tables.cells import SQL_TYPES, connect, for_duckdb, is_text, plain, plain_type
 
@@ -66,7 +66,8 @@ def check_ids(ids: Column, mapper: MapFunction, listener: Listener, are_needed: 
         repeats = "SELECT min(place), max(place) FROM seen GROUP BY code HAVING count(*) > 1"
         pairs = database.execute(f"{repeats} ORDER BY 1 LIMIT {_PAIRS}").fetchall()
     for first, last in pairs:
-        if (value := _id_at(ids, first)) == _id_at(ids, last):
+        value, other = cells_at(ids, np.array([first, last]))
+        if value == other:
             listener.warning(
                 f"{where} has the repeated id {str(value)[:80]!r}, at rows {first} and {last} "
                 "(counting from 0), so a join on it would multiply rows. Name another `id_column`."
@@ -76,22 +77,21 @@ def check_ids(ids: Column, mapper: MapFunction, listener: Listener, are_needed: 
 
 def _are_increasing(ids: Column, mapper: MapFunction) -> bool:
     """Return whether the ids are strictly increasing integers, which proves that none repeats."""
-    if _ends_if_increasing(ids, slice(0, min(ids.shape[0], _FIRST_ROWS))) is None:
+    if not _ends_if_increasing(ids, slice(0, min(ids.shape[0], _FIRST_ROWS))):
         return False
     ends = list(_in_tasks(_ends_if_increasing, ids, mapper))
-    rising = [pair for pair in ends if pair]
-    return rising == ends and all(a[1] < b[0] for a, b in itertools.pairwise(rising))
+    return all(ends) and all(a[1] < b[0] for a, b in itertools.pairwise(ends))
 
 
-def _ends_if_increasing(ids: Column, rows: slice) -> tuple[int, int] | None:
-    """Return the first and last id of a row range if its ids are increasing integers, or None."""
-    ends = None
+def _ends_if_increasing(ids: Column, rows: slice) -> tuple[int, ...]:
+    """Return the first and last id of a row range if its ids are increasing integers, or ()."""
+    ends: tuple[int, ...] = ()
     for block in _blocks(ids, rows):
         if not pa.types.is_integer(block.type) or block.null_count:
-            return None
+            return ()
         values = block.to_numpy()
         if (ends and values[0] <= ends[1]) or (values[1:] <= values[:-1]).any():
-            return None
+            return ()
         ends = ends[0] if ends else int(values[0]), int(values[-1])
     return ends
 
@@ -101,19 +101,13 @@ def _hashes(ids: Column, rows: slice) -> Any:
     found = []
     with connect() as database:
         for block in _blocks(ids, rows):
+            is_missing = block.is_null(nan_is_null=True)
             if is_text(block.type):
-                is_missing = pc.equal(block, "").fill_null(True)
-            else:
-                is_missing = block.is_null(nan_is_null=True)
+                is_missing = pc.or_kleene(is_missing, pc.equal(block, ""))
             relation = database.from_arrow(for_duckdb(pa.table({"id": block})))
             codes = pa.table(relation.select("hash(id)"))[0]
             found.append(pc.if_else(is_missing, None, plain(codes)))
     return pa.concat_arrays(found)
-
-
-def _id_at(ids: Column, row: int) -> Any:
-    line, position = divmod(row, math.prod(ids.shape[1:]))
-    return ids.reader()(slice(line, line + 1))[position]
 
 
 def exported_type(column: Column, mapper: MapFunction) -> Any:

@@ -55,15 +55,14 @@ def _create_variable(array: ConfirmedArray, name: str, file: Any) -> tuple[Any, 
     """Create an empty NetCDF variable for a Zarr array. Return it and the type of its values."""
     import h5py
 
-    attributes, kind = dict(array.attributes), array.dtype.kind
+    attributes, dtype = dict(array.attributes), array.dtype
     options: dict[str, Any] = {"fillvalue": attributes.pop("_FillValue", None)}
-    dtype = array.dtype
-    if kind in "OSTU":
+    if dtype.kind in "OSTU":
         dtype, options = h5py.string_dtype(), {}
     elif array.shape:
         chunks = tuple(map(min, array.unit, array.shape))
         options |= {"chunks": chunks, "compression": "gzip", "shuffle": True}
-    if kind == "b":  # NetCDF has no boolean type. xarray stores int8 with this attribute.
+    if dtype.kind == "b":  # NetCDF has no boolean type. xarray stores int8 with this attribute.
         dtype, attributes["dtype"] = np.dtype(np.int8), "bool"
     variable = file.create_variable(name, array.dims or (), dtype, **options)
     for key, value in attributes.items():

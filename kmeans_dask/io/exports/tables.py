@@ -25,8 +25,7 @@ from kmeans_dask.io.exports import Export, new_export, with_all_chunks
 from kmeans_dask.io.exports.ids import cast_for_export, check_ids, exported_type
 from kmeans_dask.io.source import Source
 from kmeans_dask.io.tables.cells import connect, for_duckdb, is_text, plain
-from kmeans_dask.io.zarr.groups import member
-from kmeans_dask.io.zarr.writing import RESULTS
+from kmeans_dask.io.zarr import groups, writing
 
 #: The most values of one result in a block. Long ids or carried text make a block shorter.
 _BLOCK_VALUES = 2**18
@@ -86,11 +85,11 @@ class _LabelTable:
 
     def __init__(self, group: Any, export: Export, task: progress.Task) -> None:
         self._task, self._escapes_formulas = task, export.escape_formulas
-        self.shape = member(group, "distance").shape
+        self.shape = groups.member(group, "distance").shape
         self._width = math.prod(self.shape[1:])  #: The table's rows for each line of a grid.
         _check_shapes(export, self.shape)
         # The attribute lists the results. An array's name alone may be an input coordinate's.
-        listed = ["distance", *group.attrs.get(RESULTS, "").split()]
+        listed = ["distance", *group.attrs.get(writing.RESULTS, "").split()]
         names = [name for name in (*_OF_LABELLED_ROWS, *_OTHERS) if name in listed]
         self._results = {"label": with_all_chunks(group["labels"])}
         self._results |= {name: with_all_chunks(group[name]) for name in names}
@@ -211,16 +210,14 @@ class _LabelTable:
         return block
 
     def _results_of(self, rows: slice) -> dict[str, Any]:
-        """Return the label and the other results of a row range, as Arrow arrays by column name."""
-        found, is_skipped = {}, None
-        for name, stored in self._results.items():
-            values = _read_flat(stored, rows)
-            is_skipped = values < 0 if name == "label" else is_skipped
-            mask = is_skipped if name in _OF_LABELLED_ROWS else None
-            if stored.shape == self.shape:
+        """Return the label and the other results of a row range, as arrays by column name."""
+        found: dict[str, Any] = {name: _read_flat(own, rows) for name, own in self._results.items()}
+        for name in found.keys() & _OF_LABELLED_ROWS:
+            values, shape, mask = found[name], self._results[name].shape, found["label"] < 0
+            if shape == self.shape:
                 found[name] = pa.array(values, mask=mask)
             else:
-                ends = np.arange(0, len(values) + 1, stored.shape[-1], dtype=np.int32)
+                ends = np.arange(0, len(values) + 1, shape[-1], dtype=np.int32)
                 found[name] = pa.ListArray.from_arrays(ends, values, mask=pa.array(mask))
         return found
 
@@ -275,18 +272,17 @@ def _rows_of(label: int, blocks: list[Any], labels: list[Array]) -> Iterator[Any
 
 
 def write_parquet(blocks: Iterator[Any], path: str) -> None:
+    """Write one or more Arrow tables as one local Parquet file."""
     first = next(blocks)
     # Ids and distances hardly repeat, and trying a dictionary for them doubles their time.
     repeating = [name for name in first.column_names[1:] if "distance" not in name]
-    with (
-        pq.ParquetWriter(path, first.schema, use_dictionary=repeating) as writer,
-        settings.thread_pool(1) as pool,
-    ):
-        writing = pool.submit(writer.write_table, first)
+    writer = pq.ParquetWriter(path, first.schema, use_dictionary=repeating)
+    with writer, settings.thread_pool(1) as pool:
+        pending = pool.submit(writer.write_table, first)
         for block in blocks:  # Each block is read while the one before is written.
-            writing.result()
-            writing = pool.submit(writer.write_table, block)
-        writing.result()
+            pending.result()
+            pending = pool.submit(writer.write_table, block)
+        pending.result()
 
 
 def write_csv(blocks: Iterable[Any], path: str, escape: bool, header: bool = True) -> Counter[str]:

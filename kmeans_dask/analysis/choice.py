@@ -302,7 +302,7 @@ def _choice_for(found: Grouping, table: Table, separations: dict[int, Separation
     def choice(k: int, clarity: float, reason: str) -> Choice:
         is_clear = clarity >= 1
         if coarser := [j for j in found.coarser if j < k and j in ks and is_clear]:
-            reason += f"; they fall into {' or '.join(map(str, coarser))} coarser groups"
+            reason += f". They also fall into {' or '.join(map(str, coarser))} coarser groups"
         # Rounding down keeps a near miss below 1.
         clarity = math.floor(100 * clarity) / 100
         return Choice(k, criterion, table, is_clear, clarity, coarser, f"{reason}.")
@@ -348,9 +348,9 @@ def _caveat(found: Grouping, ks: list[int]) -> str:
     """Return the text to add to the reason if a larger k may be better, or else an empty string."""
     if found.separated_at:
         return (
-            ". But k-means with that many clusters does not cut at those dips: it first separates "
-            f"all the groups at k = {found.separated_at}. Use that k to keep every group apart, "
-            "or check whether the smallest group is only a category or a few outliers"
+            ". But k-means with that many clusters splits a large group and misses a small one. "
+            f"Use k = {found.separated_at} to keep every group apart, unless the smallest group "
+            "is only a category or a few outliers"
         )
     is_last = found.n_groups == ks[-1] and found.evidence in ("dips", "pooled dips")
     return ", and there may be more, as no larger k was tried" if is_last else ""

@@ -34,7 +34,7 @@ class MissingMarkers(NamedTuple):
 def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
     """Raise unless the value of the setting `name` is one of `choices`."""
     if value not in choices:
-        listed = f"{', '.join(choices[:-1])} or {choices[-1]}"
+        listed = f"{', '.join(map(repr, choices[:-1]))} or {choices[-1]!r}"
         raise SettingError(f"{name} must be {listed}, not {value!r}.")
 
 

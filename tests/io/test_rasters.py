@@ -13,7 +13,13 @@ from hypothesis import strategies as st
 
 from file_samples import GRID, raster
 from kmeans_dask import KMeans, label_maps, open_points
-from kmeans_dask.errors import AmbiguousInputError, DataError, EmptyInputError, SettingError
+from kmeans_dask.errors import (
+    AmbiguousInputError,
+    DataError,
+    DataWarning,
+    EmptyInputError,
+    SettingError,
+)
 from support import bits_of, blobs, cli, run, store, write_job
 
 SCENE = blobs(40 * 60, d=3, k=4)[0].T.reshape(3, 40, 60).astype(np.float32)
@@ -311,3 +317,21 @@ def test_dates_are_kept_for_one_file_and_may_not_repeat(tmp_path):
     )
     with pytest.raises(DataError, match="hold the time 2020-02-01"):
         open_points(tmp_path)
+
+
+def test_a_raster_without_band_descriptions_is_labelled_by_position(tmp_path):
+    with rasterio.open(raster(tmp_path / "named.tif", SCENE), "r+") as file:
+        file.descriptions = ("red", "green", "nir")
+    done = run(write_job(tmp_path, "named.tif", 4))
+    cli("predict", done.folder, raster(tmp_path / "plain.tif", SCENE), tmp_path / "out.zarr")
+    np.testing.assert_array_equal(zarr.open_group(tmp_path / "out.zarr")["labels"], done.labels)
+    cli("predict", done.folder, raster(tmp_path / "two.tif", SCENE[:2]), tmp_path / "b", code=3)
+
+
+def test_a_tile_that_alone_declares_no_nodata_is_a_warning(tmp_path):
+    for i, nodata in enumerate([0, None]):
+        place = rasterio.Affine(30, 0, 1800 * i, 0, -30, 0)
+        raster(tmp_path / f"{i}.tif", SCENE, nodata=nodata, transform=place)
+    with pytest.warns(DataWarning, match="1.tif declares no nodata"):
+        open_points(tmp_path)
+    open_points(tmp_path, nodata=0)

@@ -1,6 +1,7 @@
 """The commands, from generating data to labelling new rows."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -14,7 +15,7 @@ from kmeans_dask.settings import setting
 from kmeans_pipeline import compute as limits
 from kmeans_pipeline.runner import run_job
 from servers import Served
-from support import EIGHT, ROOT, blobs, cli, column, refusal, run, store, write_job
+from support import COMMAND, EIGHT, ROOT, blobs, cli, column, refusal, run, store, write_job
 
 EXPECTED = {"eight-points": 43 / 3, "eight-points-stuck": 45.8}
 
@@ -154,3 +155,12 @@ def test_a_skip_loads_no_library_that_computes(name, sections, tmp_path):
     )
     result, loaded = subprocess.check_output([sys.executable, "-c", code, job]).splitlines()
     assert (json.loads(result)["status"], loaded) == ("skipped", b"set()")
+
+
+def test_a_closed_pipe_does_not_fail_a_run(tmp_path):
+    job = write_job(tmp_path, store(tmp_path / "x.zarr", EIGHT))
+    reader, writer = os.pipe()
+    os.close(reader)
+    subprocess.run([COMMAND, "run", job], stdout=writer, stderr=writer, timeout=120)
+    os.close(writer)
+    assert (tmp_path / "runs/job/latest.json").exists()

@@ -11,7 +11,7 @@ import xarray as xr
 from kmeans_dask import KernelKMeans, find_duplicates, load_model
 from kmeans_dask.io.exports import kept
 from processes import Cluster
-from support import blobs, refusal, run, store, write_job
+from support import blobs, cli, refusal, run, store, write_job
 
 ROWS = blobs(2000)[0].astype("f4")
 ROWS[1500:] = ROWS[:500] + 1e-3
@@ -223,3 +223,9 @@ def test_keep_and_exclude_read_with_the_inputs_settings(tmp_path):
     assert (list(found), found["id"].tolist()) == (["id", "features"], [0, 3])
     flags = "--dry-run", "--set", f"curate.exclude.near={tmp_path / 'test.csv'}"
     assert refusal("run", job, *flags, code=3)
+
+
+def test_a_threshold_that_removes_nearly_all_rows_is_a_warning(tmp_path):
+    data, curate = store(tmp_path / "x.zarr", blobs(500)[0]), {"duplicates": {"threshold": 0.98}}
+    job = write_job(tmp_path, data, 5, model={"metric": "cosine"}, curate=curate)
+    assert "and not a similarity" in cli("run", job).stderr

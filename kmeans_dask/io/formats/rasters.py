@@ -61,6 +61,7 @@ class Bands(grids.ArrayReader):
     def __init__(self, file: StoredFile, sides: list[StoredFile], options: ReadOptions) -> None:
         self._file, self.name, self.is_remote = file, file.name, file.is_remote
         self._nodata, self._columns = options.nodata, options.columns
+        self._is_positional = options.positional
         stem = _stem_of(self.name)
         beside = [own for own in (file, *sides) if own.name.startswith(f"{stem}.")]
         #: The file and its side files, by the names that GDAL is given for a remote one.
@@ -167,6 +168,7 @@ class Bands(grids.ArrayReader):
 
         The names are the bands' descriptions if each has its own, or else their numbers. If the
         setting `columns` names the bands as "1" or as "band_1", that form is returned instead.
+        Bands without descriptions take a model's names in their order, as an array's columns do.
         """
         if axis != 0:
             return None
@@ -174,6 +176,9 @@ class Bands(grids.ArrayReader):
         numbers = tuple(map(str, self._bands))
         variables = tuple(f"band_{number}" for number in numbers)  # As rioxarray names them.
         first = self._descriptions if are_names else numbers
+        wanted = self._columns or ()
+        if self._is_positional and not any(self._descriptions) and len(wanted) == len(numbers):
+            first = wanted if {*numbers, *variables}.isdisjoint(wanted) else first
         return cf.matching_names(self._columns, first, numbers, variables)
 
     def coordinates(self, dims: tuple[str, ...]) -> cf.Coordinates:
@@ -328,6 +333,9 @@ def _open(data: Manifest, options: ReadOptions) -> Opened:
         rasters = [first, *(Bands(file, sides, quiet) for file in files[1:])]
         kind = kind or _kind_of(rasters)
         options.listener.notice(f"The {len(files):,} files of {data} are read as {kind}.")
+        if any(own.masked for own in rasters) and (bare := [r for r in rasters if not r.masked]):
+            problem = f"{bare[0].name} declares no nodata value or mask, but other files do"
+            options.listener.warning(f"{problem}. If it has empty cells, set `nodata`.")
     if kind == "tiles":
         return Opened(_tiles(data.name, rasters, quiet))
     if kind == "bands":

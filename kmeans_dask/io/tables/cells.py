@@ -109,6 +109,7 @@ class BadCellError(Exception):
         wanted = [*null_values, self.text]
         listed = json.dumps(wanted, ensure_ascii=False)
         words = f" If it means missing, set `null_values: {listed}`."
+        words += "" if _LIKELY_NULL.fullmatch(self.text) else " If it is a category, use `one_hot`."
         return words, {"null_values": wanted} if _LIKELY_NULL.fullmatch(self.text) else {}
 
 

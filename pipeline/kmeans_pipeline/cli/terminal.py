@@ -53,7 +53,8 @@ class Screen(Listener, logging.Handler):
         self.display.show(f"{line}. {self._status}".strip())
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.display.print(record.getMessage())
+        with contextlib.suppress(BrokenPipeError):  # The run does not depend on its reader.
+            self.display.print(record.getMessage())
 
     def end_progress(self) -> None:
         """Stop showing progress, and remove its line from the terminal."""

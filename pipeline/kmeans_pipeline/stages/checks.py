@@ -227,6 +227,8 @@ def _percent(fraction: float) -> str:
 FORMAT_VERSION = 1
 #: A run warns if it skips over a quarter of its rows, unless the input declares them as nodata.
 _MANY_SKIPPED = 0.25
+#: Real data seldom has ten copies of each row, so keeping less suggests a wrong threshold.
+_FEW_KEPT = 0.1
 
 
 def metrics_of(job: Job, model: Any, points: Points, found: dict[str, Any]) -> dict[str, Any]:
@@ -240,6 +242,9 @@ def metrics_of(job: Job, model: Any, points: Points, found: dict[str, Any]) -> d
         found["scores"]["eigengap"] = model.eigengap_
     for key, count in found.get("curation", {}).items():
         points.listener.notice(f"{key.removeprefix('n_').capitalize()}: {count:,}.")
+    if found.get("curation", {}).get("n_kept", points.n_rows) < _FEW_KEPT * points.n_rows:
+        advice = "Check the thresholds in `curate`: each is a distance, and not a similarity."
+        points.listener.warning(f"Over {1 - _FEW_KEPT:.0%} of the rows were removed. {advice}")
     n_skipped = points.n_rows - sum(cluster["size"] for cluster in found["clusters"])
     if (skipped := n_skipped / points.n_rows) > _MANY_SKIPPED and not points.source.masked:
         points.listener.warning(f"{skipped:.0%} of the rows were skipped, and have the label -1.")

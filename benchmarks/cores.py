@@ -67,7 +67,6 @@ def jobs() -> None:
                 usage = usage_of(*command, f"compute={{scheduler: {scheduler}, workers: {count}}}")
                 manifest = Path(json.loads(usage.output)["run_dir"], "manifest.json")
                 timings = json.loads(manifest.read_text())["timings"]
-                print(timings, file=sys.stderr)
                 cells.append(f"{usage.seconds:.3g} ({timings['load'] + timings['fit']:.3g})")
             print_row([f"scheduler: {scheduler}", *cells])
 

@@ -56,7 +56,7 @@ def test_small_groups_are_found_in_an_input_far_larger_than_the_sample():
 def test_a_group_counts_where_k_means_would_rather_cut_a_large_one():
     choice = chosen(around(7 * TRIANGLE, [6000, 6000, 60]))
     assert choice.n_clusters == 3
-    assert "first separates all the groups at k = " in choice.reason
+    assert "to keep every group apart" in choice.reason
 
 
 def test_clusters_that_touch_are_clear_together():

@@ -1,11 +1,13 @@
 """The cache of compiled code, and the process that helps to fill it."""
 
 import os
+import pickle
 import platform
 import subprocess
 import sys
 from pathlib import Path
 
+import numba
 import numpy as np
 import psutil
 import pytest
@@ -191,3 +193,11 @@ def test_after_warm_ordinary_jobs_compile_nothing(tmp_path):
 def test_warm_fails_if_no_folder_can_keep_the_code(monkeypatch):
     monkeypatch.setattr("kmeans_pipeline.warming.cache_folder", lambda: None)
     assert "NUMBA_CACHE_DIR" in refusal("warm", code=2)
+
+
+@pytest.mark.parametrize("gone", [b"ckmeans_dask\nRenamedClass\n.", b"cremoved_module\nClass\n."])
+def test_a_cache_that_names_a_class_of_an_earlier_release_is_replaced(gone, tmp_path):
+    assert compilations(tmp_path) == 1
+    for index in tmp_path.rglob("*.nbi"):
+        index.write_bytes(pickle.dumps(numba.__version__) + gone)
+    assert [compilations(tmp_path), compilations(tmp_path)] == [1, 0]

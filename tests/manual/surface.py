@@ -24,6 +24,7 @@ PRIVATE = {f"Points.{name}" for name in INTERNAL}
 PRIVATE |= {
     f"{a}KMeans.{b}" for a in ("Balanced", "MiniBatch") for b in ("min_improvement", "sample_size")
 }
+PRIVATE.add("HierarchicalKMeans.init")  # A tree takes no `init`, and likewise inherits one.
 ROWS = np.array([(2, 10), (2, 5), (8, 4), (5, 8), (7, 5), (6, 4), (1, 2), (4, 9)], float)
 
 

@@ -84,6 +84,10 @@ def begin_compiling() -> None:
             atexit.register(helper.kill)
 
 
+#: What unpickling raises for a damaged cache, or for one that names another release's classes.
+_UNREADABLE = EOFError, pickle.UnpicklingError, AttributeError, ImportError, TypeError
+
+
 class _SharedCache(caching.FunctionCache):
     """A Numba disk cache for any CPU with these instructions. Any change of source outdates it."""
 
@@ -98,7 +102,7 @@ class _SharedCache(caching.FunctionCache):
                 # a small job and which only compilation needs.
                 stored_key, code = self._cache_file.load(key) or (None, None)
                 loaded = self._impl.rebuild(target_context, code) if stored_key == key else None
-            except (EOFError, pickle.UnpicklingError):
+            except _UNREADABLE:
                 self.flush()
         if loaded is None:
             begin_compiling()
@@ -115,7 +119,7 @@ class _SharedCache(caching.FunctionCache):
 
     def is_filled(self) -> bool:
         """Return whether the cache has this function, for this source and these instructions."""
-        with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
+        with contextlib.suppress(OSError, *_UNREADABLE):
             wanted = self._index_key(None, None)[1:]
             return any(key[1:] == wanted for key in self._cache_file._load_index())
         return False

@@ -333,7 +333,8 @@ def _open(data: Manifest, options: ReadOptions) -> Opened:
         rasters = [first, *(Bands(file, sides, quiet) for file in files[1:])]
         kind = kind or _kind_of(rasters)
         options.listener.notice(f"The {len(files):,} files of {data} are read as {kind}.")
-        if any(own.masked for own in rasters) and (bare := [r for r in rasters if not r.masked]):
+        bare = [own for own in rasters if not own.masked]
+        if kind != "bands" and 0 < len(bare) < len(rasters):
             problem = f"{bare[0].name} declares no nodata value or mask, but other files do"
             options.listener.warning(f"{problem}. If it has empty cells, set `nodata`.")
     if kind == "tiles":

@@ -106,7 +106,8 @@ def gathered(tables: Iterable[Any], n_bytes: int) -> Iterator[list[Any]]:
     held, size = [], 0
     for table in tables:
         held.append(table)
-        if (size := size + table.nbytes) >= n_bytes:
+        # Older versions of Arrow have no `nbytes` for views of strings.
+        if (size := size + table.get_total_buffer_size()) >= n_bytes:
             yield held
             held.clear()  # This frees the tables, although the caller still refers to the list.
             size = 0

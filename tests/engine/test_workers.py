@@ -122,7 +122,9 @@ def test_a_local_worker_that_freezes_as_it_starts_exits_75(tmp_path):
     job = write_job(tmp_path, store(tmp_path / "x.zarr", X, 5000))
     command = Command(job, "--set", "compute={scheduler: local, workers: 1, timeout: 2}")
     parent = psutil.Process(command.process.pid)
-    [worker] = wait_for(lambda: [p for p in parent.children() if "spawn_main" in str(p.cmdline())])
+    [worker] = wait_for(
+        lambda: [p for p in parent.children() if "spawn_main" in str(p.as_dict(["cmdline"]))]
+    )
     worker.suspend()
     try:
         command.end(75)

@@ -113,7 +113,8 @@ def test_a_job_has_the_bytes_of_one_on_a_filtered_copy(
     folder, table = tmp_path_factory.mktemp("where"), orders(seed)
     write_layout(table, folder / "in", kind, is_partitioned, group_rows)
     query = f"SELECT * FROM (SELECT *, $date AS today FROM t) WHERE {where} ORDER BY id"
-    copy = pa.table(duckdb.connect().register("t", table).sql(query, params={"date": TODAY}))
+    with duckdb.connect() as database:
+        copy = pa.table(database.register("t", table).sql(query, params={"date": TODAY}))
     pq.write_table(copy, folder / "copy.parquet")
     keys = {"columns": ["x", "y"], "id_column": "id"}
     shared = {"k": min(3, len(copy)) or 1, "output": {"export": "csv"}}

@@ -53,7 +53,7 @@ def in_onnx(model, table):
     onnx.checker.check_model(exported, full_check=True)
     session = onnxruntime.InferenceSession(exported.SerializeToString())
     inputs = {
-        given.name: table[[given.name]].astype(object).fillna("").astype(str).to_numpy()
+        given.name: table[[given.name]].astype("string").fillna("").to_numpy(object)
         if "string" in given.type
         else (table if given.name == "X" else table[[given.name]]).to_numpy(float)
         for given in session.get_inputs()

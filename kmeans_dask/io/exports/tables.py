@@ -217,7 +217,9 @@ class _LabelTable:
             if shape == self.shape:
                 found[name] = pa.array(values, mask=mask)
             else:
-                ends = np.arange(0, len(values) + 1, shape[-1], dtype=np.int32)
+                # Older versions of Arrow cannot write a null list that has values.
+                ends = np.append(0, np.cumsum(~mask) * shape[-1]).astype(np.int32)
+                values = values[np.repeat(~mask, shape[-1])]
                 found[name] = pa.ListArray.from_arrays(ends, values, mask=pa.array(mask))
         return found
 

@@ -25,14 +25,14 @@ $(BIN)/azurite-blob: | $(VENV)/dev.installed
 
 test-lowest: $(LOWEST)/lowest.txt  ## At the lowest versions that pyproject.toml allows. Needs uv
 	uv pip install -q --python $(LOWEST) -c $< -e '.[dev]' pip
-	$(LOWEST)/bin/$(PYTEST)
+	SCIPY_ARRAY_API=1 $(LOWEST)/bin/$(PYTEST)  # The test tools of scikit-learn 1.6 need it.
 
 # Only our own dependencies are held down. The test tools take any version that suits those.
 $(LOWEST)/lowest.txt: pyproject.toml
 	test -x $(LOWEST)/bin/python || uv venv -q --python $(PYTHON) $(LOWEST)
 	rm -f $@
 	uv pip compile -q $< --python $(LOWEST) --resolution lowest-direct --no-deps \
-		$(patsubst %,--extra %,s3 gcs azure geo netcdf anndata delta iceberg sql onnx jobqueue ssh) \
+		$(patsubst %,--extra %,s3 gcs azure geo netcdf anndata delta iceberg sql onnx jobqueue ssh kubernetes) \
 		--no-header --no-annotate -o $@
 
 # The test that is left out starts a process, which would not be emulated.

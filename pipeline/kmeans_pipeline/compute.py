@@ -137,8 +137,16 @@ def _wait_for_workers(stack: ExitStack, client: Any, settings: ComputeSection) -
 #: The shortest time limit for a worker to start. It takes some seconds to import its libraries, and
 #: longer on a busy machine.
 _MIN_START_SECONDS = 30
+#: Dask gives a worker five seconds to stop, so a cluster that takes twice that is stuck.
+_CLOSING_SECONDS = 10
 #: By default, Dask serves its dashboards on every network interface.
 _ON_LOOPBACK = {"dashboard_address": "127.0.0.1:0"}
+
+
+def _close(cluster: Any) -> None:
+    """Close a local cluster, but give up on workers that do not answer."""
+    with suppress(Exception):  # Dask raises many types for a worker that did not start.
+        cluster.close(timeout=_CLOSING_SECONDS)
 
 
 @progress.track("Starting the workers")
@@ -158,24 +166,25 @@ def _start_local(stack: ExitStack, settings: ComputeSection, is_quiet: bool) -> 
             if child.pid in pids:
                 child.kill()
 
+    seconds = max(settings.timeout, _MIN_START_SECONDS)
     try:
         cluster = LocalCluster(
-            n_workers=n_workers,
+            n_workers=0,  # The constructor can wait for ever for a worker that never reports.
             threads_per_worker=n_threads,
             memory_limit=limit,
-            # Without this limit, Dask waits for ever for a worker that never reports.
-            death_timeout=max(settings.timeout, _MIN_START_SECONDS),
             host="127.0.0.1",
             scheduler_kwargs=dict(_ON_LOOPBACK),
             silence_logs=logging.CRITICAL if is_quiet else False,
             config={k: v for k, v in overrides.get().items() if k.startswith("kmeans-dask.")},
         )
+        stack.callback(_close, cluster)
+        cluster.scale(n_workers)
+        cluster.sync(_submitted, cluster, callback_timeout=seconds)
     except (RuntimeError, OSError, AssertionError) as error:  # Dask raises any of the three.
         new = set(multiprocessing.active_children()).difference(earlier)
         pids.update(child.pid or 0 for child in new if child.name.startswith("Dask Worker"))
         message = f"A local worker did not start ({error!r}). Try again, or raise compute.timeout."
         raise ClusterUnavailableError(message) from error
-    stack.enter_context(cluster)
     stack.callback(lambda: pids.update(nanny.pid for nanny in cluster.workers.values()))
     return cluster
 
@@ -220,7 +229,7 @@ def _batch_system(stack: ExitStack, kind: str, options: dict[str, Any]) -> Any:
 
 
 async def _submitted(cluster: Any) -> None:
-    """Raise if the batch system refuses a job. Dask would only log that."""
+    """Wait for the workers, or their batch jobs. Raise if one fails, which Dask would only log."""
     for job in [*(await cluster).workers.values()]:
         await job
 
@@ -245,7 +254,8 @@ def _ssh(options: dict[str, Any], seconds: float) -> Any:
 
 
 def _kubernetes(options: dict[str, Any], n_workers: int, seconds: int) -> Any:
-    operator = import_extra("dask_kubernetes.operator", "kubernetes", "compute.cluster")
+    module = "dask_kubernetes.operator.kubecluster.kubecluster"  # Only it exports `CreateMode`.
+    operator = import_extra(module, "kubernetes", "compute.cluster")
     # A cluster of that name that exists already is somebody else's, and must not be shut down.
     own = {"create_mode": operator.CreateMode.CREATE_ONLY, "shutdown_on_close": True}
     defaults = {"idle_timeout": seconds, "resource_timeout": seconds, "n_workers": n_workers}

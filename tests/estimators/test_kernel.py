@@ -85,6 +85,7 @@ def test_more_pieces_than_clusters_is_a_warning():
 def test_scikit_learns_checks(model):
     reason = "A repeated row draws other random numbers than a weighted one, in scikit-learn too."
     expected = {"check_sample_weight_equivalence_on_dense_data": reason}
+    expected["check_sample_weight_equivalence_on_sparse_data"] = "Version 1.6 ignores our tags."
     if model.kernel == "adaptive":
         reason = "It sets n_components=1, and one landmark is refused for two clusters."
         expected["check_methods_sample_order_invariance"] = reason

@@ -6,6 +6,7 @@ because they submit to whatever cluster `sbatch` finds.
 
 import contextlib
 import getpass
+import inspect
 import os
 import shutil
 import signal
@@ -134,3 +135,22 @@ def test_a_schedule_leaves_out_a_variable_that_may_be_a_secret(tmp_path, monkeyp
     assert " K=2 " in printed.stdout
     typed = "--set", f"compute.cluster.options.connect_options.password={SECRET}"
     assert "may be a secret" in refusal("schedule", job, "--as", "cron", *typed, code=2)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_kubernetes_gets_arguments_that_its_class_takes(tmp_path, monkeypatch):
+    """No Kubernetes is at hand, so the real class only checks the arguments."""
+    from dask_kubernetes.operator.kubecluster import kubecluster
+
+    known, given = inspect.signature(kubecluster.KubeCluster).parameters, {}
+
+    def refuse(**options):
+        given.update(options)
+        raise RuntimeError("no operator")
+
+    monkeypatch.setattr(kubecluster, "KubeCluster", refuse)
+    compute = {"cluster": {"kind": "kubernetes", "options": {"image": "ours"}}, "workers": 3}
+    job = write_job(tmp_path, store(tmp_path / "x.zarr", X[:100]), compute=compute)
+    assert "no operator" in refusal("run", job, code=75)
+    assert set(given) < set(known) and (given["n_workers"], given["image"]) == (3, "ours")
+    assert given["create_mode"] is kubecluster.CreateMode.CREATE_ONLY

@@ -143,12 +143,6 @@ _CLOSING_SECONDS = 10
 _ON_LOOPBACK = {"dashboard_address": "127.0.0.1:0"}
 
 
-def _close(cluster: Any) -> None:
-    """Close a local cluster, but give up on workers that do not answer."""
-    with suppress(Exception):  # Dask raises many types for a worker that did not start.
-        cluster.close(timeout=_CLOSING_SECONDS)
-
-
 @progress.track("Starting the workers")
 def _start_local(stack: ExitStack, settings: ComputeSection, is_quiet: bool) -> Any:
     """Start and return a cluster on this machine."""
@@ -177,7 +171,8 @@ def _start_local(stack: ExitStack, settings: ComputeSection, is_quiet: bool) -> 
             silence_logs=logging.CRITICAL if is_quiet else False,
             config={k: v for k, v in overrides.get().items() if k.startswith("kmeans-dask.")},
         )
-        stack.callback(_close, cluster)
+        # Dask raises many types of error as it closes a worker that did not start.
+        stack.callback(_close_despite, Exception, cluster.close, timeout=_CLOSING_SECONDS)
         cluster.scale(n_workers)
         cluster.sync(_submitted, cluster, callback_timeout=seconds)
     except (RuntimeError, OSError, AssertionError) as error:  # Dask raises any of the three.

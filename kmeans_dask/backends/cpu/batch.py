@@ -163,7 +163,7 @@ def prepared(book: Codebook, buffers: Batch, rows: RawRows) -> Batch:
     return batch
 
 
-@inner
+@inlined
 def filter_tiles(book: Codebook, batch: Batch, group: int, count: int) -> None:
     """Filter the first `count` rows listed in `batch.queue` against one group of centres.
 
@@ -200,7 +200,7 @@ def record_best(batch: Batch, at: int, probe: Index) -> None:
         batch.rival[i] = smaller(batch.rival[i], first)
 
 
-@inner
+@inlined
 def _filter_group(book: Codebook, batch: Batch, group: int, count: int) -> None:
     """Filter the first `count` rows listed in `batch.queue` against one group of centres.
 

@@ -218,5 +218,8 @@ def inner(function: F) -> F:
 
 
 def inlined(function: F) -> F:
-    """Compile a small function that runs once per row, and make LLVM inline it."""
+    """Compile a function that an inner loop calls, and make LLVM inline it.
+
+    A call would copy every field of its tuples to the stack, which can be hundreds of words.
+    """
     return _dispatcher(function, no_cpython_wrapper=True, forceinline=True)

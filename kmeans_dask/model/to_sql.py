@@ -22,6 +22,8 @@ _MOST_COLUMNS = 1600
 #: The most numbers in the centres and the projections. They make 2 MB of text, which is more than
 #: some warehouses accept, and which a database takes seconds to plan.
 _MOST_TERMS = 50_000
+#: A query of more characters stays on one line. Nobody reads it, and indenting doubles its size.
+_LONGEST_INDENTED = 100_000
 #: Only values up to this size are compared as numbers. That leaves out NaN in every dialect.
 _LARGEST_VALUE = 1e150
 #: The characters that are stripped from text: tab, line ends, and the usual kinds of space.
@@ -102,7 +104,8 @@ class _Query:
         if self.dialect != "postgres":
             kept = f"* EXCLUDE ({', '.join(name for step in self._steps for name in step)})"
         query = f"SELECT {kept}, {results} FROM {source}"
-        return self._sqlglot.transpile(query, read="duckdb", write=self.dialect)[0]
+        pretty = len(query) < _LONGEST_INDENTED
+        return self._sqlglot.transpile(query, "duckdb", self.dialect, pretty=pretty)[0]
 
     def _table(self, table: str) -> str:
         """Return a table's name with each part quoted. Dots divide it, unless they are quoted."""

@@ -121,6 +121,7 @@ def test_every_transform_and_distance(name, elsewhere):
 
 def test_names_and_categories_stay_text(elsewhere):
     kinds = ["it's", "'); DROP TABLE x; --", "a\\", 'b"{0}', "é", "01", "1", "nan", "(missing)"]
+    kinds.append("two\nlines")
     rng = np.random.default_rng(0)
     table = pd.DataFrame({'a"b': rng.random(200), "x {} -- y": rng.choice(kinds, 200)})
     table["select"], table["stars"] = rng.random(200) < 0.5, rng.integers(1, 4, 200).astype(float)
@@ -159,6 +160,7 @@ def test_a_column_of_vectors_and_the_untested_dialects():
     for dialect in ("snowflake", "bigquery", "databricks"):
         query = sqlglot.parse_one(prepared.to_sql("shop.events", dialect), dialect)
         assert query.named_selects[-2:] == ["label", "distance"]
+    assert max(map(len, model.to_sql("events").splitlines())) < 200
     assert '"shop"."a.b" AS' in model.to_sql('shop."a.b"')
     assert '"x; DROP TABLE y" AS' in model.to_sql("x; DROP TABLE y")
 

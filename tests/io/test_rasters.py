@@ -1,5 +1,7 @@
 """`select`, and inputs of several rasters or cubes, against xarray and rasterio."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -187,6 +189,9 @@ def test_tiles_give_the_whole_rasters_model_and_a_label_file_each(tmp_path, n_ba
             assert grid_of(folder / name) == grid_of(tmp_path / "tiles" / name)
             np.testing.assert_array_equal(band_of(folder / name), expected)
     assert xr.open_zarr(done.folder / "labels.zarr").sizes["tile"] == 4
+    for cluster in done.read("metrics.json")["clusters"]:
+        [(name, y, x)] = re.findall(r"(.+), cell \((\d+), (\d+)\)", cluster["nearest_ids"][0])
+        assert band_of(done.folder / "labels.tif" / name)[int(y), int(x)] == cluster["cluster"]
 
 
 @pytest.mark.parametrize("data", ["whole.tif", "tiles"])

@@ -90,7 +90,7 @@ def _name_known_labels(job: Job, points: Points, clusters: list[dict[str, Any]])
 
 
 def _add_examples(job: Job, points: Points, metrics: dict[str, Any]) -> None:
-    """Give the rows that `metrics` names their ids and their cells of `output.examples`."""
+    """Give the rows that `metrics` names their ids or places, and their `output.examples`."""
     steps = metrics.get("duplicate_thresholds", {}).get("steps", [])
     owners = [(cluster, "nearest_") for cluster in metrics["clusters"]]
     owners += [(pair, "") for step in steps for pair in step["pairs"]]
@@ -98,6 +98,8 @@ def _add_examples(job: Job, points: Points, metrics: dict[str, Any]) -> None:
 
     dataset = points.dataset
     ids = _texts(dataset.ids, rows) if dataset.ids and dataset.ids.shape == points.shape else None
+    if not ids and points.source.is_raster:  # Of a tile's path, its folder and name are enough.
+        ids = {row: "/".join(points.source.locate(row).split("/")[-2:]) for row in rows.tolist()}
     shown = {n: _texts(dataset.column(n), rows, _MOST_CHARACTERS) for n in job.output.examples}
     for owner, prefix in owners:
         own = owner[f"{prefix}rows"]

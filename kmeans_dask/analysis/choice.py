@@ -35,7 +35,8 @@ from kmeans_dask.engine.memory import MemoryEstimate
 from kmeans_dask.engine.points import Points
 from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import checks, kernel, kmeans
-from kmeans_dask.estimators.base import Clusterer, open_for_fit, plan_of
+from kmeans_dask.estimators.clusterer import Clusterer, plan_of
+from kmeans_dask.estimators.opening import open_for_fit
 from kmeans_dask.model.assigners import EUCLIDEAN, Metric, NearestCentre
 from kmeans_dask.preprocessing.adaptive import Edge, neighbour_matrix
 from kmeans_dask.preprocessing.plan import FeaturePlan

@@ -35,7 +35,9 @@ from kmeans_dask.engine.row_results import PerRow, RowValues, cells_of
 from kmeans_dask.engine.shuffle import Regroup, RunFile, bucket_segments, scratch_in
 from kmeans_dask.errors import DataError, SettingError, did_you_mean
 from kmeans_dask.estimators import checks
-from kmeans_dask.estimators.base import Clusterer, model_of, open_like_fit
+from kmeans_dask.estimators.base import model_of
+from kmeans_dask.estimators.clusterer import Clusterer
+from kmeans_dask.estimators.opening import open_like_fit
 from kmeans_dask.io import formats, source
 from kmeans_dask.io.columns import Column
 from kmeans_dask.io.filesystems import Location, absolute

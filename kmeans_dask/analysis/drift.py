@@ -22,7 +22,9 @@ from kmeans_dask.backends import Array, Backend
 from kmeans_dask.backends.reference.rows import all_in_row, in_column_order, shiftable
 from kmeans_dask.engine.points import Points
 from kmeans_dask.errors import DataError
-from kmeans_dask.estimators.base import Clusterer, adopt, model_of, open_like_fit
+from kmeans_dask.estimators.base import model_of
+from kmeans_dask.estimators.clusterer import Clusterer, adopt
+from kmeans_dask.estimators.opening import open_like_fit
 from kmeans_dask.io.source import positions_of
 from kmeans_dask.model.model import Baseline, FeatureMap, Model
 from kmeans_dask.model.transforms import KernelTransform, Scaling

@@ -20,7 +20,9 @@ from kmeans_dask.engine import config, shuffle
 from kmeans_dask.engine.reductions import Reduction
 from kmeans_dask.errors import SettingError
 from kmeans_dask.estimators import checks
-from kmeans_dask.estimators.base import Clusterer, model_of, open_like_fit
+from kmeans_dask.estimators.base import model_of
+from kmeans_dask.estimators.clusterer import Clusterer
+from kmeans_dask.estimators.opening import open_like_fit
 from kmeans_dask.io.filesystems import Location, absolute
 from kmeans_dask.model.model import Model, is_describable
 from kmeans_dask.solvers import assignment, sampling

@@ -36,7 +36,9 @@ from kmeans_dask.engine.points import Points, on_workers, open_points
 from kmeans_dask.engine.reductions import Query, Reduction, Traffic, Workspace, accumulate_traffic
 from kmeans_dask.engine.row_results import WriteRows
 from kmeans_dask.errors import DataError, EmptyInputError, InputNotReadyError, SettingError
-from kmeans_dask.estimators.base import Clusterer, model_of, open_like_fit
+from kmeans_dask.estimators.base import model_of
+from kmeans_dask.estimators.clusterer import Clusterer
+from kmeans_dask.estimators.opening import open_like_fit
 from kmeans_dask.events import Listener
 from kmeans_dask.io import atomic, formats, listing, resources
 from kmeans_dask.io.columns import Column, cell_blocks

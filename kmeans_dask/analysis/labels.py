@@ -12,7 +12,9 @@ from kmeans_dask.backends.reference.arrays import Array
 from kmeans_dask.engine.points import Points, on_workers
 from kmeans_dask.engine.row_results import PerRow, RowOutput, WriteRows
 from kmeans_dask.errors import SettingError
-from kmeans_dask.estimators.base import Clusterer, model_of, nearest_results, open_like_fit
+from kmeans_dask.estimators.base import model_of
+from kmeans_dask.estimators.clusterer import Clusterer, nearest_results
+from kmeans_dask.estimators.opening import open_like_fit
 from kmeans_dask.events import Listener
 from kmeans_dask.io import formats, grids, source
 from kmeans_dask.io.columns import ColumnLookup

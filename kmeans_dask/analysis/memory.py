@@ -11,8 +11,10 @@ from kmeans_dask.backends.reference.arrays import working_dtype
 from kmeans_dask.engine import config, spill
 from kmeans_dask.engine.memory import MemoryEstimate, Workload, plan_cache, room_for_rows
 from kmeans_dask.engine.points import Points
-from kmeans_dask.estimators.base import Clusterer, model_of, open_for_fit, plan_of
+from kmeans_dask.estimators.base import model_of
+from kmeans_dask.estimators.clusterer import Clusterer, plan_of
 from kmeans_dask.estimators.kernel import KernelKMeans
+from kmeans_dask.estimators.opening import open_for_fit
 from kmeans_dask.io.source import Source
 from kmeans_dask.model.model import is_describable
 from kmeans_dask.solvers import assignment, lloyd, sample_sizes, training

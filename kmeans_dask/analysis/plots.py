@@ -17,7 +17,9 @@ from kmeans_dask.analysis.scores import sample_of
 from kmeans_dask.backends.reference.arrays import Array, ceil_div
 from kmeans_dask.backends.reference.rows import SparseRows, dense
 from kmeans_dask.engine.chunks import apply_transforms
-from kmeans_dask.estimators.base import Clusterer, model_of, open_like_fit
+from kmeans_dask.estimators.base import model_of
+from kmeans_dask.estimators.clusterer import Clusterer
+from kmeans_dask.estimators.opening import open_like_fit
 from kmeans_dask.io.cf import InMemoryCoordinate, map_dims
 from kmeans_dask.io.filesystems import Location
 from kmeans_dask.io.formats.rasters import Tile, tiles_in

@@ -16,7 +16,8 @@ import kmeans_dask as kd
 from kmeans_dask import KMeans, Prepare
 from kmeans_dask.engine.row_results import map_rows
 from kmeans_dask.errors import DataError, DataWarning, SettingError
-from kmeans_dask.estimators.base import model_of, open_like_fit
+from kmeans_dask.estimators.base import model_of
+from kmeans_dask.estimators.opening import open_like_fit
 from kmeans_dask.model.assigners import TransformedRows
 from kmeans_dask.solvers import statistics
 from support import STREAMED, CountingStore, bits_of, customers

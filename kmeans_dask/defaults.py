@@ -67,6 +67,8 @@ WHITESPACE: Final = "whitespace"
 EXPORTS: Final = {"parquet": "parquet", "csv": "csv", "geotiff": "tif", "netcdf": "nc"}
 #: Matches text that a spreadsheet would run as a formula. CSV exports put an apostrophe before it.
 FORMULA: Final = r"^(\s*[-=+@]|[\t\r])"
+#: Matches a plain number, which is not a formula although it may begin with a sign.
+NUMBER: Final = r"^[-+]?\d+(\.\d+)?$"
 #: The names of the settings that describe the layout of an input CSV file.
 DIALECT: Final[tuple[str, ...]] = get_args(DialectSetting)
 #: The names of the example data sets that `write_example` can write.

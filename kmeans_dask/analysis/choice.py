@@ -34,9 +34,8 @@ from kmeans_dask.backends import Array, Backend, dense, derive
 from kmeans_dask.engine.memory import MemoryEstimate
 from kmeans_dask.engine.points import Points
 from kmeans_dask.errors import SettingError
-from kmeans_dask.estimators import checks, kernel, kmeans
+from kmeans_dask.estimators import checks, kernel, kmeans, opening
 from kmeans_dask.estimators.clusterer import Clusterer, plan_of
-from kmeans_dask.estimators.opening import open_for_fit
 from kmeans_dask.model.assigners import EUCLIDEAN, Metric, NearestCentre
 from kmeans_dask.preprocessing.adaptive import Edge, neighbour_matrix
 from kmeans_dask.preprocessing.plan import FeaturePlan
@@ -149,7 +148,7 @@ def choose_k(
         raise SettingError(f"k is chosen for KMeans, not for {name}. Leave `estimator` out.")
     kind = kernel.KernelKMeans if settings.get("kernel") else kmeans.KMeans
     model = (kind() if estimator is None else clone(estimator)).set_params(**settings)
-    raw = open_for_fit(model, X, sample_weight)
+    raw = opening.open_for_fit(model, X, sample_weight)
     unused = {"n_clusters", "init", "n_init", "max_iter", "tol", "min_improvement", "sample_size"}
     for name in sorted(unused & set(settings)):
         raw.listener.warning(f"{name} has no effect on the choice of k. Leave it out.")

@@ -34,10 +34,9 @@ from kmeans_dask.engine.reductions import ChunkReduction, Workspace
 from kmeans_dask.engine.row_results import PerRow, RowValues, cells_of
 from kmeans_dask.engine.shuffle import Regroup, RunFile, bucket_segments, scratch_in
 from kmeans_dask.errors import DataError, SettingError, did_you_mean
-from kmeans_dask.estimators import checks
+from kmeans_dask.estimators import checks, opening
 from kmeans_dask.estimators.base import model_of
 from kmeans_dask.estimators.clusterer import Clusterer
-from kmeans_dask.estimators.opening import open_like_fit
 from kmeans_dask.io import formats, source
 from kmeans_dask.io.columns import Column
 from kmeans_dask.io.filesystems import Location, absolute
@@ -120,9 +119,9 @@ def find_duplicates(
 def open_with_priority(model: Clusterer, X: Any, priority: Any) -> tuple[Points, Any]:
     """Open the input. Return it, and the priorities if `priority` names a column, or else that."""
     if not isinstance(priority, str):
-        return open_like_fit(model, X), priority
+        return opening.open_like_fit(model, X), priority
     if isinstance(X, Points) or formats.format_of(X).has_columns:
-        points = open_like_fit(model, X, carry=[priority])
+        points = opening.open_like_fit(model, X, carry=[priority])
         return points, ColumnPriority(points.dataset.column(priority))
     import pyarrow as pa
 
@@ -130,7 +129,7 @@ def open_with_priority(model: Clusterer, X: Any, priority: Any) -> tuple[Points,
         raise DataError(f"X has no column {priority!r}. {did_you_mean(priority, map(str, names))}")
     [cells] = dask.compute(X[priority])
     cells = in_arrow(cells) if hasattr(cells, "iloc") else pa.chunked_array(cells)
-    return open_like_fit(model, X), as_priorities(cells, f"{priority!r} in X")
+    return opening.open_like_fit(model, X), as_priorities(cells, f"{priority!r} in X")
 
 
 @dataclass(frozen=True, eq=False)
@@ -533,7 +532,7 @@ def sample_clusters(
     >>> sample_clusters(KMeans(2).fit(X), X, n_rows=6)[3:].tolist()
     [97, 98, 99]
     """
-    fitted, points = model_of(model), open_like_fit(model, X)
+    fitted, points = model_of(model), opening.open_like_fit(model, X)
     size, seed = checks.whole("n_rows", n_rows), checks.seed_of(random_state)
     with points.through(*fitted.transforms) as features:
         points.plan(rescans=True)

@@ -164,7 +164,7 @@ def _shifted_columns(now: Baseline, before: Baseline, model: Model) -> list[dict
     """
     names, is_fraction = list(model.column_names), model.is_category
     if now.gaps is not None and before.gaps is not None:
-        names += [f"the share of gaps in {name}" for name in model.input_names]
+        names += [f"the fraction of missing values in {name}" for name in model.input_names]
         is_fraction = np.append(is_fraction, np.ones(model.n_features, bool))
         now, before = _with_indicators(now, now.gaps), _with_indicators(before, before.gaps)
     # The standard deviation of a 0/1 column follows from its mean, so only the mean is compared.

@@ -19,10 +19,9 @@ from kmeans_dask.backends.reference.sums import Moments
 from kmeans_dask.engine import config, shuffle
 from kmeans_dask.engine.reductions import Reduction
 from kmeans_dask.errors import SettingError
-from kmeans_dask.estimators import checks
+from kmeans_dask.estimators import checks, opening
 from kmeans_dask.estimators.base import model_of
 from kmeans_dask.estimators.clusterer import Clusterer
-from kmeans_dask.estimators.opening import open_like_fit
 from kmeans_dask.io.filesystems import Location, absolute
 from kmeans_dask.model.model import Model, is_describable
 from kmeans_dask.solvers import assignment, sampling
@@ -179,7 +178,7 @@ def assess(
             results["duplicate_of"], removed["n_duplicates"] = copies, copies.is_near
         if exclude is not None:
             excluding = curation.Search(fitted, raw, "exclude_within", exclude_within, None, 1)
-            theirs = open_like_fit(model, exclude).through(*fitted.transforms)
+            theirs = opening.open_like_fit(model, exclude).through(*fitted.transforms)
             theirs.source.require_dense("exclude")
             near, _ = excluding.run(points, stack.enter_context(shuffle.scratch_in(parent)), theirs)
             results["excluded"], removed["n_excluded"] = curation.Marks(near.is_near), near.is_near

@@ -21,9 +21,8 @@ from kmeans_dask.engine.chunks import digest_of
 from kmeans_dask.engine.points import Points
 from kmeans_dask.engine.row_results import PerRow, map_rows, map_together
 from kmeans_dask.errors import SettingError
-from kmeans_dask.estimators import checks
+from kmeans_dask.estimators import checks, opening
 from kmeans_dask.estimators.base import Estimator, ModelAttribute, model_of
-from kmeans_dask.estimators.opening import map_like_fit, open_for_fit, open_like_fit
 from kmeans_dask.model.assigners import AllDistances, Labels, NearestCentre, NearestFew, Offsets
 from kmeans_dask.model.model import Baseline, FeatureMap, FitRecord, Model, is_describable
 from kmeans_dask.model.state import FitState, describe_stop
@@ -106,7 +105,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         self
             The fitted estimator.
         """
-        points = open_for_fit(self, X, sample_weight)
+        points = opening.open_for_fit(self, X, sample_weight)
         features, settings = self._checked_plan(points)
         seed = _seed_for(self.random_state, resume)
         settings = replace(settings, metric=features.metric, seed=seed)
@@ -153,7 +152,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         X : array-like, data frame, Dask collection, path or Points
             The rows that would be passed to `fit`.
         """
-        self._checked_plan(open_for_fit(self, X))
+        self._checked_plan(opening.open_for_fit(self, X))
 
     def predict(self, X: Any) -> Any:
         """Return the cluster of each row.
@@ -169,7 +168,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             Each row's cluster, or -1 for a skipped row. It is a NumPy array if `X` is in memory,
             and otherwise a lazy Dask array. For a raster or a cube, it has the shape of the grid.
         """
-        return map_like_fit(self, X, Labels(model_of(self).assigner))
+        return opening.map_like_fit(self, X, Labels(model_of(self).assigner))
 
     def transform(self, X: Any) -> Any:
         """Return the distance from each row to every centre.
@@ -185,7 +184,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             The distances in the model's metric, after any scaling or kernel. A skipped row has NaN.
             The array is lazy unless `X` is in memory.
         """
-        return map_like_fit(self, X, AllDistances(model_of(self).assigner))
+        return opening.map_like_fit(self, X, AllDistances(model_of(self).assigner))
 
     def nearest(self, X: Any, n: int = 1) -> tuple[Any, Any]:
         """Return each row's `n` nearest centres, and its distances to them.
@@ -206,7 +205,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         """
         model = model_of(self)
         results = nearest_results(model, "n", n)
-        return tuple(map_together(open_like_fit(self, X), model.transforms, results))
+        return tuple(map_together(opening.open_like_fit(self, X), model.transforms, results))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return minus the inertia of `X` under the fitted centres, so that higher is better.
@@ -227,7 +226,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             its squared distance to its centre.
         """
         model = model_of(self)
-        with open_like_fit(self, X, sample_weight) as raw:
+        with opening.open_like_fit(self, X, sample_weight) as raw:
             return -float(raw.through(*model.transforms).run(SumCosts(model.assigner)).inertia)
 
     def to_sql(

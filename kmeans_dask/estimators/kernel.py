@@ -10,10 +10,9 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from kmeans_dask import defaults
 from kmeans_dask.engine.row_results import map_rows
 from kmeans_dask.errors import SettingError
-from kmeans_dask.estimators import checks
+from kmeans_dask.estimators import checks, opening
 from kmeans_dask.estimators.base import Estimator, ModelAttribute, model_of
 from kmeans_dask.estimators.clusterer import Clusterer
-from kmeans_dask.estimators.opening import map_like_fit, open_for_fit, open_like_fit
 from kmeans_dask.model.assigners import EUCLIDEAN, NearestCentre, OwnDistances, TransformedRows
 from kmeans_dask.model.model import FeatureMap
 from kmeans_dask.model.transforms import KERNELS
@@ -207,7 +206,7 @@ class KernelKMeans(_KernelMixin, Clusterer):
         features : float64 array of shape (n_rows, n_kernel_features)
             The array is lazy unless `X` is in memory.
         """
-        return map_like_fit(self, X, TransformedRows(model_of(self).width))
+        return opening.map_like_fit(self, X, TransformedRows(model_of(self).width))
 
     def landmark_distances(self, X: Any) -> Any:
         """Return each row's distance to its nearest landmark.
@@ -227,7 +226,7 @@ class KernelKMeans(_KernelMixin, Clusterer):
         model = model_of(self)
         assert model.kernel
         distances = OwnDistances(NearestCentre(model.kernel.landmarks, EUCLIDEAN))
-        return map_rows(open_like_fit(self, X), model.before_kernel.transforms, distances)
+        return map_rows(opening.open_like_fit(self, X), model.before_kernel.transforms, distances)
 
     def _feature_plan(self, n_features: int) -> FeaturePlan:
         kernel = self._kernel_settings(("adaptive", *KERNELS), n_features)
@@ -329,7 +328,7 @@ class Nystroem(
         self
             The fitted transformer.
         """
-        points = open_for_fit(self, X)
+        points = opening.open_for_fit(self, X)
         settings = self._kernel_settings(KERNELS, points.n_features)
         for message in self._ignored_kernel_settings(defaults.CLASSICAL_LANDMARKS):
             points.listener.warning(message)
@@ -351,4 +350,4 @@ class Nystroem(
         features : float64 array of shape (n_rows, n_landmarks)
             The array is lazy unless `X` is in memory.
         """
-        return map_like_fit(self, X, TransformedRows(model_of(self).width))
+        return opening.map_like_fit(self, X, TransformedRows(model_of(self).width))

@@ -10,10 +10,9 @@ from kmeans_dask import defaults
 from kmeans_dask.backends.reference.arrays import Array, derive
 from kmeans_dask.engine.points import Points
 from kmeans_dask.errors import SettingError
-from kmeans_dask.estimators import checks
+from kmeans_dask.estimators import checks, opening
 from kmeans_dask.estimators.base import ModelAttribute, model_of
 from kmeans_dask.estimators.clusterer import Clusterer, FitPlan, adopt
-from kmeans_dask.estimators.opening import map_like_fit, open_like_fit
 from kmeans_dask.model.assigners import Labels, NearestCentre
 from kmeans_dask.model.model import Model
 from kmeans_dask.model.transforms import Components, Encoding, Logarithm, Scaling, Whitening
@@ -357,7 +356,7 @@ class MiniBatchKMeans(KMeans):
         """
         if not self.__sklearn_is_fitted__():
             return self.fit(X, sample_weight=sample_weight)
-        model, points = model_of(self), open_like_fit(self, X, sample_weight)
+        model, points = model_of(self), opening.open_like_fit(self, X, sample_weight)
         self._fit_settings(points.n_features)  # Checks the settings, which may have been changed.
         for name in self._changed_since_fit(model):
             points.listener.warning(f"A change of {name} has no effect on partial_fit. Call fit.")
@@ -575,7 +574,7 @@ class HierarchicalKMeans(StructuredClusterer):
         depth = len(tree.parents)
         if checks.whole("level", level, -depth) >= depth:
             raise SettingError(f"level={level} is too deep: the tree has levels 0 to {depth - 1}.")
-        return map_like_fit(self, X, Labels(tree, levels_up=depth - 1 - int(level) % depth))
+        return opening.map_like_fit(self, X, Labels(tree, levels_up=depth - 1 - int(level) % depth))
 
     def _fit_settings(self, n_features: int) -> FitSettings:
         usual = super()._fit_settings(n_features)

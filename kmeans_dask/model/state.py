@@ -25,7 +25,7 @@ _STRUCTURE = "structure_"
 #: Why a fit stopped: its name in metrics.json, and the end of the sentence "The fit stopped…".
 STOP_REASONS = {
     "converged": "because no centre moved any more",
-    "tol": "because the centres moved less than tol allows",
+    "tol": "because the centres moved less than the tolerance, tol",
     "min_improvement": "because the inertia fell by less than min_improvement",
     "stalled": "because the inertia no longer fell",
     "max_iter": "at max_iter, while its centres still moved",

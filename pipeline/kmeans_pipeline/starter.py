@@ -210,7 +210,7 @@ def _one_hot(settings: dict[str, Any]) -> str:
     counts = _listed([f"{name} ({count})" for name, count in found.items()])
     reason = _comment(
         f"Text columns with a few values: {counts}. To cluster by them too, remove the # from "
-        "the next line. Leave out any column that holds the known labels."
+        "the next line. A column of known labels goes in evaluate.reference instead."
     )
     return f"{reason}# one_hot: {_yaml_list(found)}\n" if found else ""
 

@@ -78,6 +78,7 @@ def test_a_fault_is_named_by_its_line(line, message, size, tmp_path, monkeypatch
         ("a,b\r0.5,1\r2.5,+3\r", {}, [[0.5, 1], [2.5, 3]]),
         ('size,a\n5" nail,0.5\n"x" ,2.5\n', {}, [[0.5], [2.5]]),
         ("a\tb\n0.5\t\t1\n2.5\t3\n1.5\t9\n", {}, "line 2 has more cells.*`separator: whitespace`"),
+        ("a;b\n1,5;2\n2,5;4.5\n", {"decimal": ","}, "'4.5' is not a number.*two decimal marks"),
         ("net amount\n1 234\n15 678\n", {}, "'1 234' is not a number.*thousands"),
         ("400 410 430 470 480\n.5 .1 .7 .2 .3\n", {}, [[0.5, 0.1, 0.7, 0.2, 0.3]]),
         ("400 410 430 470 480\n500 10 700 20 300\n", {}, "line 1 should name the columns"),

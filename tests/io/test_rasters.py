@@ -340,3 +340,14 @@ def test_a_tile_that_alone_declares_no_nodata_is_a_warning(tmp_path):
     with pytest.warns(DataWarning, match="1.tif declares no nodata"):
         open_points(tmp_path)
     open_points(tmp_path, nodata=0)
+
+
+@pytest.mark.parametrize("path", ["deep", "deep/*/2024/x.tif"])
+def test_typical_pixels_name_tiles_that_differ_only_in_an_upper_folder(tmp_path, path):
+    for tile in range(2):
+        (tmp_path / f"deep/t{tile}/2024").mkdir(parents=True)
+        raster(tmp_path / f"deep/t{tile}/2024/x.tif", SCENE + 10_000 * tile)
+    done = run(write_job(tmp_path, path, 2, input={"files_are": "tiles"}))
+    clusters = done.read("metrics.json")["clusters"]
+    names = {cluster["nearest_ids"][0].split(",")[0] for cluster in clusters}
+    assert names == {"t0/2024/x.tif", "t1/2024/x.tif"}

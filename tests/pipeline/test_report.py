@@ -247,6 +247,20 @@ def test_the_means_of_many_unnamed_features_are_drawn(pages, tmp_path):
         assert page.locator("img.mean").evaluate_all(WIDTHS) == [160] * 3
 
 
+@pytest.mark.parametrize("examples", [[], ["title"]])
+def test_examples_come_before_the_columns_and_ids_can_be_searched(pages, tmp_path, examples):
+    table = pd.DataFrame({"id": [f"C{i}" for i in range(6)], "x": [0.0, 1, 2, 50, 51, 52]})
+    table.assign(title=list("uuuvvv")).to_parquet(tmp_path / "t.parquet")
+    sections = {"input": {"id_column": "id"}, "output": REPORT | {"examples": examples}}
+    for page in pages(run(write_job(tmp_path, "t.parquet", 2, **sections)).folder):
+        headings = [text.strip() for text in page.locator("#clusters th").all_text_contents()]
+        assert (headings.index("Typical rows") < headings.index("x")) == bool(examples)
+        assert page.locator("#clusters .overall td").count() == len(headings)
+        page.fill("#find", "C4")
+        [shown] = cells(page, headings.index("Typical rows") + 1)
+        assert "C4" in shown
+
+
 def test_images_are_told_from_spectra_and_embeddings():
     photo, random = load_sample_image("china.jpg") / 255, np.random.default_rng(0)
     for shape in [(32, 32, 3), (28, 28), (12, 40), (96, 96, 3)]:

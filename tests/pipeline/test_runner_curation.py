@@ -229,3 +229,13 @@ def test_a_threshold_that_removes_nearly_all_rows_is_a_warning(tmp_path):
     data, curate = store(tmp_path / "x.zarr", blobs(500)[0]), {"duplicates": {"threshold": 0.98}}
     job = write_job(tmp_path, data, 5, model={"metric": "cosine"}, curate=curate)
     assert "and not a similarity" in cli("run", job).stderr
+
+
+def test_the_table_of_clusters_keeps_negative_ids_and_examples_as_numbers(tmp_path):
+    table = pd.DataFrame({"id": -np.arange(1, 21), "x": np.arange(20.0), "debt": -1.5})
+    table.to_parquet(tmp_path / "t.parquet")
+    sections = {"input": {"id_column": "id", "columns": ["x"]}, "output": {"examples": ["debt"]}}
+    found = pd.read_csv(
+        run(write_job(tmp_path, "t.parquet", 2, **sections)).folder / "clusters.csv"
+    )
+    assert found.example_1_id.isin(table.id).all() and (found.example_1_debt == -1.5).all()

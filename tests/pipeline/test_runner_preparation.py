@@ -110,7 +110,7 @@ def test_gaps_that_are_filled_in_still_count_as_drift(table, tmp_path):
     run(job)
     table.loc[:400, "age"] = np.nan
     table[table.columns[::-1]].to_csv(tmp_path / "t.csv", index=False)
-    assert "The share of gaps in age is 4" in refusal("run", job, code=4)
+    assert "The fraction of missing values in age is 4" in refusal("run", job, code=4)
 
 
 def test_clusters_that_would_share_a_name_are_told_apart(tmp_path):

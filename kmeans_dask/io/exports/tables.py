@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 
 from kmeans_dask import events, progress, settings
 from kmeans_dask.backends.reference.arrays import Array
-from kmeans_dask.defaults import FORMULA, export_for
+from kmeans_dask.defaults import FORMULA, NUMBER, export_for
 from kmeans_dask.errors import DataError
 from kmeans_dask.io import atomic, dataset, filesystems, manifest, resources
 from kmeans_dask.io.columns import Column, cell_blocks, cells_at
@@ -39,8 +39,6 @@ _PROCESS_BYTES, _TASK_BYTES = 350 * 2**20, 3 * _GATHERED_BYTES
 _OF_LABELLED_ROWS = ("distance", "nearest", "nearest_distance")
 #: The other arrays of labels.zarr that become columns, if the group has them.
 _OTHERS = ("duplicate_of", "excluded", "sampled")
-#: Text that begins with a sign, but is a plain number and so not a formula.
-_NUMBER = r"^[-+]?\d+(\.\d+)?$"
 #: Bytes that are copied at once when CSV parts are joined, so that remote parts take few requests.
 _COPIED_BYTES = 2**24
 
@@ -321,7 +319,7 @@ def _without_formulas(block: Any, escaped: Counter[str]) -> Any:
     """
     for position, name in enumerate(block.column_names):
         if is_text((text := plain(block[position])).type):
-            runs = pc.and_not(*(pc.match_substring_regex(text, p) for p in (FORMULA, _NUMBER)))
+            runs = pc.and_not(*(pc.match_substring_regex(text, p) for p in (FORMULA, NUMBER)))
             if count := runs.true_count:
                 escaped[name] += count
                 text = pc.if_else(runs, pc.utf8_replace_slice(text, 0, 0, "'"), text)

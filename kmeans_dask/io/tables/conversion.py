@@ -350,6 +350,8 @@ def _cell_error(where: str, error: BadCellError, dialect: Dialect, is_vector: bo
         )
     if re.fullmatch(r"(?i)\s*[-+]?\d[\d.,' \xa0\u202f]*(e[-+]?\d+)?\s*", value):
         remedy = 'If that is how numbers are written, set `decimal: ","` or `thousands`.'
+        if dialect.decimal == "," and "." in value:
+            remedy = 'Correct the file if it has two decimal marks, or else set `thousands: "."`.'
         remedy += " If it is several, set `separator`." * (" " in value)
     else:
         remedy = (

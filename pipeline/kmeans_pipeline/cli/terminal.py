@@ -151,7 +151,7 @@ def print_run(metrics: dict[str, Any], run_dir: str | None) -> None:
         if "name" in cluster:
             echo(f"{cluster['cluster']:>7}: {_printable(cluster['name'])}")
     if len(clusters) < metrics["n_clusters"] or len(names) > _MAX_FEATURES:
-        echo("metrics.json has every cluster and every feature.")
+        echo("Some clusters or features are not shown. metrics.json has them all.")
     n_rows, n_skipped, n_iter = metrics["n_rows"], metrics["n_skipped"], metrics["n_iter"]
     how = f"The fit took {_count(n_iter, 'iteration')} and" if n_iter else "The saved model"
     labelled, k = _count(n_rows - n_skipped, "row"), _count(metrics["n_clusters"], "cluster")

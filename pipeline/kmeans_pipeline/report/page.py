@@ -100,7 +100,8 @@ def cluster_table(metrics: dict[str, Any]) -> str:
     """Return the text of clusters.csv: each cluster's name, size, means and any example rows."""
 
     def escape_formula(cell: Any) -> Any:
-        return f"'{cell}" if isinstance(cell, str) and re.search(defaults.FORMULA, cell) else cell
+        is_text = isinstance(cell, str) and not re.match(defaults.NUMBER, cell)
+        return f"'{cell}" if is_text and re.match(defaults.FORMULA, cell) else cell
 
     columns = [column["name"] for column in metrics.get("columns", ())]
     shown = [e for c in metrics["clusters"] for e in c.get("examples", ())][:1]

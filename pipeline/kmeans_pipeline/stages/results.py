@@ -1,5 +1,6 @@
 """A run's results: its labels, curation and example rows, their exports, and that of a model."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -98,8 +99,9 @@ def _add_examples(job: Job, points: Points, metrics: dict[str, Any]) -> None:
 
     dataset = points.dataset
     ids = _texts(dataset.ids, rows) if dataset.ids and dataset.ids.shape == points.shape else None
-    if not ids and points.source.is_raster:  # Of a tile's path, its folder and name are enough.
-        ids = {row: "/".join(points.source.locate(row).split("/")[-2:]) for row in rows.tolist()}
+    if not ids and points.source.is_raster:  # A tile's path starts at the input's first wildcard.
+        folder = re.split(r"/[^/]*[*?[]", points.source.name)[0] + "/"
+        ids = {row: points.source.locate(row).removeprefix(folder) for row in rows.tolist()}
     shown = {n: _texts(dataset.column(n), rows, _MOST_CHARACTERS) for n in job.output.examples}
     for owner, prefix in owners:
         own = owner[f"{prefix}rows"]

@@ -11,10 +11,9 @@ from kmeans_dask.backends.reference.arrays import working_dtype
 from kmeans_dask.engine import config, spill
 from kmeans_dask.engine.memory import MemoryEstimate, Workload, plan_cache, room_for_rows
 from kmeans_dask.engine.points import Points
-from kmeans_dask.estimators.base import model_of
+from kmeans_dask.estimators import base, opening
 from kmeans_dask.estimators.clusterer import Clusterer, plan_of
 from kmeans_dask.estimators.kernel import KernelKMeans
-from kmeans_dask.estimators.opening import open_for_fit
 from kmeans_dask.io.source import Source
 from kmeans_dask.model.model import is_describable
 from kmeans_dask.solvers import assignment, lloyd, sample_sizes, training
@@ -58,7 +57,7 @@ class JobWorkload:
             self.has_transforms = features.depends_on_data or bool(features.fixed_transforms)
             keeps_means, self.sample_size = features.keeps_means, settings.sample_size or 0
         else:
-            model = model_of(estimator)
+            model = base.model_of(estimator)
             self.k, width = model.n_clusters, model.width
             self.has_transforms, keeps_means = bool(model.transforms), model.keeps_means
         #: Whether describing the clusters needs the rows as they were before the transforms.
@@ -203,7 +202,7 @@ def project_memory(
     >>> project_memory(KMeans(8), open_points("blobs.zarr"), threads=2, limit=2**31).most_reads
     1.0
     """
-    points = open_for_fit(estimator, points)
+    points = opening.open_for_fit(estimator, points)
     work, is_stored = JobWorkload(estimator, points, threads), not points.in_memory
     # The memory plans during the search for initial centres, and after it.
     at_init, later = map(points.memory(threads, limit).reserving, work.estimate_memory())

@@ -17,9 +17,8 @@ from kmeans_dask.analysis.scores import sample_of
 from kmeans_dask.backends.reference.arrays import Array, ceil_div
 from kmeans_dask.backends.reference.rows import SparseRows, dense
 from kmeans_dask.engine.chunks import apply_transforms
-from kmeans_dask.estimators.base import model_of
+from kmeans_dask.estimators import base, opening
 from kmeans_dask.estimators.clusterer import Clusterer
-from kmeans_dask.estimators.opening import open_like_fit
 from kmeans_dask.io.cf import InMemoryCoordinate, map_dims
 from kmeans_dask.io.filesystems import Location
 from kmeans_dask.io.formats.rasters import Tile, tiles_in
@@ -113,8 +112,8 @@ def scene_of(model: Clusterer, X: Any, *, random_state: int = defaults.SEED) -> 
     >>> scene_of(KMeans(3).fit(X), X).inputs.points.shape
     (100, 2)
     """
-    fitted = model_of(model)
-    with open_like_fit(model, X).through(*fitted.transforms) as points:
+    fitted = base.model_of(model)
+    with opening.open_like_fit(model, X).through(*fitted.transforms) as points:
         assigner, backend = fitted.assigner, points.backend
         _, sample, features = sample_of(points, fitted.n_clusters, random_state)
     means = sample.means(assigner.labels(features.rows, backend), fitted.prototypes, backend)

@@ -134,12 +134,13 @@ def improve(fit: SampleFit, seed: int, effort: float, scan_work: float = 0.0) ->
 def _best_of_restarts(best: SampleFit, seed: int) -> SampleFit:
     """Return `best`, or a better fit from a new k-means++. Only tiny samples get restarts."""
     sample, k, metric, backend = best.sample, len(best.centres), best.metric, best.backend
-    fits, n_rows = [best], len(sample.rows)
+    n_rows = len(sample.rows)
     for restart in range(min(_MOST_RESTARTS, _RESTART_ROWS // n_rows) if 1 < k < n_rows else 0):
         centres = greedy_centres(sample, metric.norm, k, derive(seed, "again", restart), backend)
-        fits.append(SampleFit(sample, centres, metric, backend))
-        fits[-1].iterate(_SETTLING_ITERATIONS)
-    return min(fits, key=SampleFit.inertia) if len(fits) > 1 else best
+        fit = SampleFit(sample, centres, metric, backend)
+        fit.iterate(_SETTLING_ITERATIONS)
+        best = min(best, fit, key=SampleFit.inertia)  # Wide centres are too large to keep them all.
+    return best
 
 
 def _rounds(fit: SampleFit, count: int, name: str) -> Iterator[int]:

@@ -17,6 +17,7 @@ from kmeans_dask.backends import Backend, Norm, arrays_of, dense
 from kmeans_dask.backends.reference.arrays import Array, ceil_div, frozen, uniforms
 from kmeans_dask.backends.reference.sums import ClusterSums, plan_splitters
 from kmeans_dask.engine import config
+from kmeans_dask.io.resources import return_freed_memory
 from kmeans_dask.model.assigners import Metric
 from kmeans_dask.model.state import SolverState
 from kmeans_dask.settings import thread_pool
@@ -43,6 +44,8 @@ _MOST_SORTED_FEATURES = 128
 #: The sums keep this many bits below the usual distance between two rows, which is estimated from
 #: this many rows.
 _SUM_BITS, _PROBED_ROWS = 30, 32
+#: Freed copies of smaller centres stay well within the headroom below a memory limit.
+_LARGE_CENTRES_BYTES = 2**22
 
 
 class SampleFit:
@@ -84,6 +87,8 @@ class SampleFit:
 
     def _by_slices(self, function: Callable[[slice], Array]) -> Array:
         """Return `function` of the slice of all rows, computed in parts on the threads."""
+        if not self._is_local and self.centres.nbytes > _LARGE_CENTRES_BYTES:
+            return_freed_memory()  # Each thread has made and freed its own copies of the centres.
         cuts = sorted({len(self.labels) * i // self._n_tasks for i in range(self._n_tasks + 1)})
         return np.concatenate(list(self._map(function, map(slice, cuts, cuts[1:]))))
 

@@ -203,3 +203,10 @@ def test_the_cgroups_limit_is_the_default(monkeypatch):
             KMeans(2).fit(np.eye(3))
     finally:
         machine.available_memory.cache_clear()
+
+
+def test_the_restarts_on_a_few_wide_rows_stay_within_the_projection():
+    rows, model = np.random.default_rng(0).normal(size=(32, 20_000)), KMeans(16)
+    projected = project_memory(model, open_points(rows), threads=2, limit=2**32)
+    clone(model).fit(rows)  # Loading the compiled code is no part of the peak.
+    assert MemoryPlan(0).least + allocated_by(lambda: model.fit(rows)) <= projected.most

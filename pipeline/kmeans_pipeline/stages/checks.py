@@ -114,8 +114,8 @@ def _describe_shift(column: dict[str, Any]) -> str:
     """Return a clause on how a column differs from the fit's, given its entry in `input_drift`."""
     name, now, before = column["name"], column["mean"], column["fitted_mean"]
     if column["is_share"]:
-        subject = name.removeprefix("the share of ")
-        return f"the share of {subject} is {_percent(now)}, and was {_percent(before)}"
+        subject = name.removeprefix("the fraction of ")
+        return f"the fraction of {subject} is {_percent(now)}, and was {_percent(before)}"
     # A large factor often shows that the units have changed.
     factor = now / before if before else 1
     times = f", which is {_times(factor)}" if 0 < factor < 0.5 or factor > 2 else ""

@@ -11,13 +11,14 @@ from dataclasses import replace
 from fractions import Fraction
 from unittest import mock
 
+import numba
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kmeans_dask.backends import backend_named
-from kmeans_dask.backends.cpu import codebook
+from kmeans_dask.backends.cpu import codebook, neighbours
 from kmeans_dask.backends.cpu.backend import BoundedAccumulator, FilteredIndex
 from kmeans_dask.backends.cpu.codebook import plan_layout
 from kmeans_dask.backends.cpu.distances import PAIRS
@@ -129,6 +130,21 @@ def test_a_filter_gives_the_nearest_few(name, problem, count):
     plain, count = PLAIN.centre_index(centres), min(count, len(centres))
     np.testing.assert_equal(index.nearest_few(rows, count), plain.nearest_few(rows, count))
     np.testing.assert_array_equal(index.nearest(rows), distances.nearest(rows, centres))
+
+
+def test_few_centres_are_rechecked_when_the_nearest_lie_together():
+    # Only compiled code can call an inlined function.
+    first_limit = numba.njit(lambda bounds, count: neighbours.first_limit(bounds, count))
+    bounds = np.arange(12_000, dtype=np.float32)
+    for count in (1, 16, 17, 73, 500):
+        assert count <= np.sum(bounds <= first_limit(bounds, count)) <= 3 * count
+
+
+@pytest.mark.parametrize("count", [17, 73, 500, 1500])
+def test_many_nearest_centres_are_exact(count):
+    rng = np.random.default_rng(count)
+    rows = rng.normal(size=(1600, 12)) + 3 * rng.normal(size=(8, 12))[rng.integers(8, size=1600)]
+    assert_same(lambda backend: backend.centre_index(rows[:1500]).nearest_few(rows[1500:], count))
 
 
 @pytest.mark.parametrize("d", [63, 64, 65, 130, 700])

@@ -49,16 +49,16 @@ def nearest_few(rows: Array, book: Codebook, count: int) -> tuple[Array, Array]:
 def first_limit(bounds: Array, count: int) -> np.float32:
     """Return a value that at least `count` of `bounds` do not exceed, and usually few more.
 
-    It is a quick upper bound on the `count`-th smallest value. For a count above `LANES`, `bounds`
-    is cut into several parts, and each part supplies an equal share of the count.
+    It is a quick upper bound on the `count`-th smallest value. For a count above `LANES`, the
+    panels are dealt in turn to several parts, and each part supplies an equal share of the count.
+    Adjacent panels hold nearby centres, so a part of adjacent panels could lie far from the row.
     """
     if count <= LANES:
-        return simd.limit_of_smallest(bounds, 0, len(bounds), count)
-    panels = len(bounds) // LANES
-    runs, limit = min(2 * count // LANES, panels), -INFINITY
-    for run in range(runs):
-        start, stop = panels * run // runs * LANES, panels * (run + 1) // runs * LANES
-        limit = max(limit, simd.limit_of_smallest(bounds, start, stop, (count + runs - 1) // runs))
+        return simd.limit_of_smallest(bounds, 0, LANES, count)
+    n_parts, limit = min(2 * count, len(bounds)) // LANES, -INFINITY
+    step, share = n_parts * LANES, (count + n_parts - 1) // n_parts
+    for start in range(0, step, LANES):
+        limit = max(limit, simd.limit_of_smallest(bounds, start, step, share))
     return limit
 
 

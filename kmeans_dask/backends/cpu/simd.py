@@ -178,7 +178,7 @@ class Vectors:
         return [x if x.type == first.type else self.broadcast(x, first.type.count) for x in typed]
 
     @contextlib.contextmanager
-    def loop(self, start: Any, stop: Any, step: int = 1) -> Iterator[Value]:
+    def loop(self, start: Any, stop: Any, step: Any = 1) -> Iterator[Value]:
         """Emit a loop over `range(start, stop, step)`, and yield its index."""
         with cgutils.for_range_slice(self.builder, *map(_as_index, (start, stop, step))) as indices:
             yield Value(self, indices[0])
@@ -371,10 +371,10 @@ def lowest_bit(v: Vectors, bits: Int) -> Int:
     return v.cttz(bits, cgutils.true_bit)
 
 
-def _lane_minima(v: Vectors, values: Any, start: Any, stop: Any) -> Any:
-    """Return the minimum of each lane, over the float32 vectors in `values[start:stop]`."""
+def _lane_minima(v: Vectors, values: Any, start: Any, stop: Any, step: Any = LANES) -> Any:
+    """Return the minimum of each lane, over the float32 vectors at `range(start, stop, step)`."""
     least = v.variable(v.broadcast(F32(np.inf)))
-    with v.loop(start, stop, LANES) as place:
+    with v.loop(start, stop, step) as place:
         least.value = v.smaller(v.load(values.data + place), least.value)
     return least.value
 
@@ -386,13 +386,13 @@ def minimum(v: Vectors, values: Any, start: Int, stop: Int) -> Single:
 
 
 @vector_code
-def limit_of_smallest(v: Vectors, values: Any, start: Int, stop: Int, count: Int) -> Single:
-    """Return a value that at least `count` of `values[start:stop]` do not exceed.
+def limit_of_smallest(v: Vectors, values: Any, start: Int, step: Int, count: Int) -> Single:
+    """Return a value that at least `count` of `values` do not exceed.
 
-    It is a quick upper bound on the `count`-th smallest value, found without a branch: the
-    `count`-th smallest of the SIMD lanes' minima. It is infinite if `count` is above `LANES`.
+    It reads the vectors at `start`, `start + step` and so on. The result is the `count`-th smallest
+    of their lanes' minima, found without a branch. It is infinite if `count` is above `LANES`.
     """
-    minima, ranks = _lane_minima(v, values, start, stop), v.broadcast(I32(0))
+    minima, ranks = _lane_minima(v, values, start, values.shape[0], step), v.broadcast(I32(0))
     for lane in range(LANES):
         ranks += (v.shuffle(minima, minima, [lane] * LANES) <= minima).cast("zext", I32)
     enough = ranks >= count.cast("trunc", I32)

@@ -146,12 +146,20 @@ _ON_LOOPBACK = {"dashboard_address": "127.0.0.1:0"}
 @progress.track("Starting the workers")
 def _start_local(stack: ExitStack, settings: ComputeSection, is_quiet: bool) -> Any:
     """Start and return a cluster on this machine."""
-    from distributed import LocalCluster
+    from distributed import LocalCluster, Nanny
 
     if is_quiet:  # Local workers read this setting when they start.
         stack.enter_context(dask.config.set({"logging.distributed": "critical"}))
     n_workers, n_threads, limit = processes_of(settings)
-    earlier, pids = multiprocessing.active_children(), set[int]()
+    pids = set[int]()  # Empty until the cluster is about to close.
+
+    class LocalNanny(Nanny):
+        """A nanny whose worker ends with the job, even if that worker never finished starting."""
+
+        async def instantiate(self) -> Any:
+            """Start the worker, unless the job is over. Older Dask restarts one that we kill."""
+            stack.callback(lambda: pids.add(self.pid))
+            return self.status if pids else await super().instantiate()
 
     @stack.callback
     def kill_remaining_workers() -> None:
@@ -164,6 +172,7 @@ def _start_local(stack: ExitStack, settings: ComputeSection, is_quiet: bool) -> 
     try:
         cluster = LocalCluster(
             n_workers=0,  # The constructor can wait for ever for a worker that never reports.
+            worker_class=LocalNanny,
             threads_per_worker=n_threads,
             memory_limit=limit,
             host="127.0.0.1",
@@ -176,11 +185,8 @@ def _start_local(stack: ExitStack, settings: ComputeSection, is_quiet: bool) -> 
         cluster.scale(n_workers)
         cluster.sync(_submitted, cluster, callback_timeout=seconds)
     except (RuntimeError, OSError, AssertionError) as error:  # Dask raises any of the three.
-        new = set(multiprocessing.active_children()).difference(earlier)
-        pids.update(child.pid or 0 for child in new if child.name.startswith("Dask Worker"))
         message = f"A local worker did not start ({error!r}). Try again, or raise compute.timeout."
         raise ClusterUnavailableError(message) from error
-    stack.callback(lambda: pids.update(nanny.pid for nanny in cluster.workers.values()))
     return cluster
 
 

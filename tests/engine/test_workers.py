@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import multiprocessing
 import os
 import platform
 import signal
@@ -15,9 +16,11 @@ import psutil
 import pytest
 from distributed import Client, LocalCluster
 
-from kmeans_dask import KMeans
+from kmeans_dask import KMeans, Listener
 from kmeans_dask.engine import cluster as engine
 from kmeans_dask.errors import ClusterUnavailableError, DataError
+from kmeans_pipeline import compute
+from kmeans_pipeline.config.schema import ComputeSection
 from processes import Cluster, Command, wait_for
 from support import bits_of, blobs, run, store, write_job
 
@@ -132,6 +135,28 @@ def test_a_local_worker_that_freezes_as_it_starts_exits_75(tmp_path):
         with contextlib.suppress(psutil.NoSuchProcess):
             worker.kill()
     assert "did not start" in command.log
+
+
+def test_a_worker_that_is_killed_for_not_starting_is_not_restarted(tmp_path, monkeypatch):
+    """Some releases of Dask restart it, and it would then outlive the job in a caller's process."""
+    monkeypatch.setattr(compute, "_MIN_START_SECONDS", 3)
+    monkeypatch.setattr(compute, "_CLOSING_SECONDS", 1)
+    earlier = set(multiprocessing.active_children())
+
+    def new_workers():
+        return set(multiprocessing.active_children()) - earlier
+
+    threading.Thread(
+        target=lambda: psutil.Process(wait_for(new_workers).pop().pid).suspend()
+    ).start()
+    settings = ComputeSection(scheduler="local", workers=1, timeout=1)
+    with (
+        pytest.raises(ClusterUnavailableError, match="did not start"),
+        compute.computing(settings, Listener()),
+    ):
+        pass
+    time.sleep(2)  # A restart would take a few milliseconds.
+    assert not new_workers()
 
 
 def test_a_death_while_the_others_are_paused(client, expected, tmp_path):

@@ -6,7 +6,7 @@ digests of their class names and field values, so none of those names may change
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -116,11 +116,11 @@ class Scaling(Transform):
                 "rows dense. Give it dense rows, or fit it again on the sparse ones."
             )
         with np.errstate(over="ignore"):
-            return rows.with_values(rows.values / self.scale[rows.columns])
+            return replace(rows, values=rows.values / self.scale[rows.columns])
 
     def invert(self, rows: Array, backend: Backend) -> Array:
         if isinstance(rows, SparseRows):
-            return rows.with_values(rows.values * self.scale[rows.columns])
+            return replace(rows, values=rows.values * self.scale[rows.columns])
         return rows * self.scale + self.mean
 
 

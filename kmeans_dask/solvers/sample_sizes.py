@@ -77,8 +77,8 @@ def auto_sample_rows(k: int) -> int:
 
 def search_rows(k: int, n_rows: int, n_features: int, effort: float = 1.0) -> int:
     """Return the size of the largest sample on which `init="auto"` searches for centres."""
-    fewest = _FEWEST_HELD_ROWS_PER_CLUSTER * k
-    usual = _within(auto_sample_rows(k), MOST_HELD_VALUES, n_features, fewest)
+    usual = max(_SAMPLE_ROWS_PER_CLUSTER * k, coreset_rows(k, n_features))
+    usual = _within(usual, MOST_HELD_VALUES, n_features, _FEWEST_HELD_ROWS_PER_CLUSTER * k)
     wanted = int(effort * max(_GROWN_ROWS_PER_CLUSTER * k, n_rows // _ROWS_PER_GROWN_ROW))
     return _within(wanted, _MOST_GROWN_VALUES, n_features + _NUMBERS_PER_ROW, usual)
 

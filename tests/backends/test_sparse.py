@@ -15,7 +15,7 @@ import kmeans_dask
 from kmeans_dask import KMeans, MiniBatchKMeans, open_points
 from kmeans_dask.backends.cpu.sparse import SparseBackend
 from kmeans_dask.backends.interface import Backend
-from kmeans_dask.backends.reference.rows import dense
+from kmeans_dask.backends.reference.rows import dense, take_from_all
 from kmeans_dask.engine import cache
 from kmeans_dask.engine import chunks as reading
 from kmeans_dask.errors import DataError, MemoryLimitError, SettingError
@@ -305,3 +305,20 @@ def test_the_plan_counts_the_longest_rows_and_the_largest_dask_block(tmp_path):
     assert open_points(lazy).memory(1, limit).working > 2 * 12 * 1000 * 2000
     with pytest.raises(MemoryLimitError, match="smaller chunks"):
         open_points(lazy).memory(6, 700 * 10**6)
+
+
+def test_a_sparse_sample_is_put_together_without_further_copies():
+    pieces = [sparse_rows(sp.random_array((50, 4000), density=0.3, rng=i), "X") for i in range(20)]
+    order = np.random.default_rng(0).permutation(1000)[:900]
+    tracemalloc.start()
+    rows = take_from_all([*pieces, pieces[0][:0]], order)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_array_equal(dense(rows), np.vstack(list(map(dense, pieces)))[order])
+    assert peak < 1.25 * rows.nbytes
+
+
+def test_few_clusters_of_wide_rows_get_a_small_sample():
+    points = open_points(sp.random_array((4000, 10_000), density=0.2, rng=0, format="csr"))
+    needed = kmeans_dask.project_memory(KMeans(2), points, threads=1, limit=10**10).least
+    assert needed - points.memory(1, 10**10).least < 100 * 10**6

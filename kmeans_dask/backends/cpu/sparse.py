@@ -9,6 +9,7 @@ rows.
 import functools
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -184,9 +185,9 @@ def unit_rows(rows: SparseRows) -> SparseRows:
         if (extreme := distances.are_extreme(squares)).any():
             largest = np.maximum.reduceat(np.abs(rows.values), rows.starts[:-1])
             divisors = rows.for_each_value(np.where(extreme, largest, 1))
-            rows = rows.with_values(rows.values / divisors)
+            rows = replace(rows, values=rows.values / divisors)
             squares = _squares(rows)
-        return rows.with_values(rows.values / rows.for_each_value(np.sqrt(squares)))
+        return replace(rows, values=rows.values / rows.for_each_value(np.sqrt(squares)))
 
 
 def _halvings(length: int, turn: int = 2 ** (_LEVELS - 2)) -> Array:

@@ -133,5 +133,4 @@ def uniforms(seed: int, indices: Array) -> Array:
     state = (indices + 1).astype(np.uint64) * np.uint64(STRIDE) + np.uint64(seed)
     state = (state ^ (state >> 30)) * np.uint64(FIRST_MIX)
     state = (state ^ (state >> 27)) * np.uint64(SECOND_MIX)
-    top_bits = (state ^ (state >> 31)) >> 12
-    return (top_bits + 0.5) * 2.0**-52
+    return (((state ^ (state >> 31)) >> 12) + 0.5) * 2.0**-52  # The top 52 bits.

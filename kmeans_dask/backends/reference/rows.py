@@ -69,9 +69,6 @@ class SparseRows:
     def copy(self) -> "SparseRows":
         return replace(self, values=self.values.copy(), columns=self.columns.copy())
 
-    def with_values(self, values: Array) -> "SparseRows":
-        return replace(self, values=values)
-
     def for_each_value(self, by_row: Array) -> Array:
         """Repeat each row's entry of `by_row` once for each of the row's stored values."""
         return np.repeat(by_row, np.diff(self.starts))
@@ -139,18 +136,25 @@ def take(values: Any, which: Any) -> Any:
 
 
 def take_from_all(pieces: Sequence[Any], order: Array) -> Any:
-    """Return `concatenate(pieces)[order]`, where `order` names no row twice."""
-    if isinstance(pieces[0], SparseRows):
-        return joined(pieces)[order]
-    # Dense rows go straight to their places, since joining them first would take one more copy.
+    """Return `concatenate(pieces)[order]`, where `order` names no row twice.
+
+    The rows go straight to their places, since joining them first would take more copies.
+    """
     places = np.full(sum(map(len, pieces)), -1)
     places[order] = np.arange(len(order))
-    rows, start = np.empty((len(order), pieces[0].shape[1]), pieces[0].dtype), 0
+    pairs = zip(np.split(places, np.cumsum(list(map(len, pieces)))[:-1]), pieces, strict=True)
+    wanted = ((to[to >= 0], piece if (to >= 0).all() else piece[to >= 0]) for to, piece in pairs)
+    if isinstance(pieces[0], SparseRows):
+        starts = np.append(0, np.concatenate([np.diff(p.starts) for p in pieces])[order].cumsum())
+        values, columns = np.empty(starts[-1]), np.empty(starts[-1], np.int32)
+        for to, piece in wanted:
+            at = np.arange(len(piece.values)) + piece.for_each_value(starts[to] - piece.starts[:-1])
+            values[at], columns[at] = piece.values, piece.columns
+        return SparseRows(values, columns, starts, pieces[0].n_features)
+    rows = np.empty((len(order), pieces[0].shape[1]), pieces[0].dtype)
     whole = np.dtype(f"V{rows.itemsize * rows.shape[1]}")  # A row is then copied at once.
-    for piece in pieces:
-        own, start = places[start : start + len(piece)], start + len(piece)
-        wanted = np.ascontiguousarray(piece if (own >= 0).all() else piece[own >= 0])
-        rows.view(whole)[own[own >= 0], 0] = wanted.view(whole)[:, 0]
+    for to, piece in wanted:
+        rows.view(whole)[to, 0] = np.ascontiguousarray(piece).view(whole)[:, 0]
     return rows
 
 

@@ -602,7 +602,7 @@ class DaskSparseSource(DaskSource):
     def supply(self, sizes: BlockSizes) -> tuple[dict[Any, Any], list[Any]]:
         from dask.task_spec import Task, TaskRef
 
-        graph, keys = _own_graph(self.array, _same, self.array._meta)
+        graph, keys = _own_graph(self.array, lambda block: block, self.array._meta)
         name = f"kmeans-supply-{uuid.uuid4().hex}"
         for i, band in enumerate(self._bands([map(TaskRef, row) for row in keys])):
             graph[f"{name}-band", i] = Task((f"{name}-band", i), _row_block, *band)
@@ -613,11 +613,6 @@ class DaskSparseSource(DaskSource):
             bands = (TaskRef((f"{name}-band", band)) for band in range(first - 1, stop))
             graph[name, i] = Task((name, i), _cut, own, *bands)
         return graph, [TaskRef((name, i)) for i in range(len(sizes[0]))]
-
-
-def _same(block: Any) -> Any:
-    """Return a block unchanged. Mapping this over an array gives its blocks new keys."""
-    return block
 
 
 def _is_dask_sparse(data: Any) -> bool:

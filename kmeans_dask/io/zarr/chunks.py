@@ -324,8 +324,7 @@ def _is_whole_file(index_entries: int, data: Array) -> bool:
     if len(data) <= index_bytes:
         return False
     index = np.frombuffer(data[:index_bytes].tobytes(), "<u8").reshape(-1, 2)
-    stored = index[index[:, 0] != _NOT_STORED]
-    return bool((stored.sum(axis=1) <= len(data)).all())
+    return bool((index[index[:, 0] != _NOT_STORED].sum(axis=1) <= len(data)).all())
 
 
 #: The chains of codecs that Zarr, xarray and kmeans-dask write by default.

@@ -20,9 +20,9 @@ from kmeans_dask.solvers import assignment, lloyd, sample_sizes, training
 from kmeans_dask.solvers.sampling import all_count_once, draw_memory, rows_bytes, sample_bytes
 
 #: A reported coordinate is held as a Python number in two lists, and as text in three forms.
-_BYTES_PER_REPORTED_VALUE = 130
+_BYTES_PER_REPORTED_VALUE = 170
 #: A cluster's other figures and its drift take this much, in the same five forms.
-_BYTES_PER_REPORTED_CLUSTER = 3000
+_BYTES_PER_REPORTED_CLUSTER = 6000
 #: The sample for scores is held as float64 features, and twice more while it is plotted or matched.
 _COPIES_OF_SAMPLE = 3
 #: A model holds its initial centres, its final centres, and those in the input's units.

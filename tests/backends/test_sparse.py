@@ -308,8 +308,9 @@ def test_the_plan_counts_the_longest_rows_and_the_largest_dask_block(tmp_path):
 
 
 def test_a_sparse_sample_is_put_together_without_further_copies():
-    pieces = [sparse_rows(sp.random_array((50, 4000), density=0.3, rng=i), "X") for i in range(20)]
-    order = np.random.default_rng(0).permutation(1000)[:900]
+    rng = np.random.default_rng(0)
+    pieces = [sparse_rows(sp.csr_array(rng.poisson(0.3, (50, 4000))), "X") for _ in range(20)]
+    order = rng.permutation(1000)[:900]
     tracemalloc.start()
     rows = take_from_all([*pieces, pieces[0][:0]], order)
     peak = tracemalloc.get_traced_memory()[1]
@@ -319,6 +320,6 @@ def test_a_sparse_sample_is_put_together_without_further_copies():
 
 
 def test_few_clusters_of_wide_rows_get_a_small_sample():
-    points = open_points(sp.random_array((4000, 10_000), density=0.2, rng=0, format="csr"))
+    points = open_points(short_then_long(10, 4000, 2000, 10_000))
     needed = kmeans_dask.project_memory(KMeans(2), points, threads=1, limit=10**10).least
     assert needed - points.memory(1, 10**10).least < 100 * 10**6

@@ -44,7 +44,8 @@ _MOST_SORTED_FEATURES = 128
 #: The sums keep this many bits below the usual distance between two rows, which is estimated from
 #: this many rows.
 _SUM_BITS, _PROBED_ROWS = 30, 32
-#: Freed copies of smaller centres stay well within the headroom below a memory limit.
+#: Above this size, freed copies of the centres are returned to the operating system. Smaller ones
+#: stay well within the headroom below a memory limit.
 _LARGE_CENTRES_BYTES = 2**22
 
 

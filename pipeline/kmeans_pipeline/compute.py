@@ -158,6 +158,7 @@ def _start_local(stack: ExitStack, settings: ComputeSection, is_quiet: bool) -> 
 
         async def instantiate(self) -> Any:
             """Start the worker, unless the job is over. Older Dask restarts one that we kill."""
+            # This callback runs before the cluster closes, after which a nanny has no process id.
             stack.callback(lambda: pids.add(self.pid))
             return self.status if pids else await super().instantiate()
 

@@ -50,7 +50,7 @@ def first_limit(bounds: Array, count: int) -> np.float32:
     """Return a value that at least `count` of `bounds` do not exceed, and usually few more.
 
     It is a quick upper bound on the `count`-th smallest value. For a count above `LANES`, the
-    panels are dealt in turn to several parts, and each part supplies an equal share of the count.
+    panels are divided round-robin into parts, and each part supplies an equal share of the count.
     Adjacent panels hold nearby centres, so a part of adjacent panels could lie far from the row.
     """
     if count <= LANES:
